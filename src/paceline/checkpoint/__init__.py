@@ -1,0 +1,1 @@
+"""Hub and folder access, strict tensor loading, and weight formats."""

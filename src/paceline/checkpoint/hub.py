@@ -1,0 +1,89 @@
+"""Finds a model in the Hugging Face cache, and downloads what is missing."""
+
+import glob
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from paceline.checkpoint import layout
+from paceline.errors import CheckpointError
+
+logger = logging.getLogger("paceline")
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_TARGET_FILES = (layout.GENERATION_CONFIG, layout.TOKENIZER, layout.TOKENIZER_CONFIG)
+_SMALL_FILES = (
+    layout.CONFIG,
+    *_TARGET_FILES,
+    layout.SPECIAL_TOKENS,
+    layout.CHAT_TEMPLATE,
+    layout.WEIGHT_INDEX,
+)
+
+
+def is_hub_id(name: str) -> bool:
+    """Tell whether a name has the form of a hub id."""
+    return _HUB_ID.fullmatch(name) is not None
+
+
+def cached_folder(hub_id: str, revision: str | None) -> Path | None:
+    """Return the cached snapshot if it is complete, without any network request.
+
+    This follows the cache's documented layout, because the hub's own look-up imports an HTTP
+    client, which adds a quarter of a second to every launch.
+    """
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
+    revision = revision or constants.DEFAULT_REVISION
+    reference = repository / "refs" / revision
+    commit = layout.read_text(reference).strip() if reference.is_file() else revision
+    folder = repository / "snapshots" / commit
+    needed = [layout.CONFIG, *layout.weight_filenames(folder)]
+    if not layout.is_dflash(layout.read_json(folder / layout.CONFIG)):
+        needed += _TARGET_FILES  # a draft borrows these from its target
+    return folder if all((folder / name).is_file() for name in needed) else None
+
+
+def download_small_files(hub_id: str, revision: str | None) -> Path:
+    """Fetch the config and tokenizer, and return the snapshot's folder.
+
+    They come before the weights, so that a copy with all its weights has all of these too.
+    """
+    logger.info("Fetching %s from the Hugging Face Hub", hub_id)
+    return _download(hub_id, revision, _SMALL_FILES)
+
+
+def download_weights(hub_id: str, folder: Path) -> None:
+    """Fetch the safetensors files of the snapshot that `download_small_files` began."""
+    _download(hub_id, revision=folder.name, filenames=layout.weight_filenames(folder))
+
+
+def _download(hub_id: str, revision: str | None, filenames: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    patterns = [glob.escape(name) for name in filenames]
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{hub_id} is gated. Accept its terms on its Hugging Face page, then run "
+            "`hf auth login` or set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise CheckpointError(
+            f"{hub_id} is neither a folder nor a model on the Hugging Face Hub. Check the "
+            "spelling (a hub id is owner/name); for a private model, run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(
+            f"{hub_id} has no revision {revision!r}. Give a branch, tag or commit that it has."
+        ) from error
+    except (OSError, RuntimeError, errors.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{hub_id} is not a folder, is not fully in the cache, and could not be downloaded "
+            f"({cause}). Check the name, the network connection, HF_HUB_OFFLINE and the free "
+            "disk space, then try again."
+        ) from error

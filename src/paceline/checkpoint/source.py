@@ -1,0 +1,162 @@
+"""A checkpoint: its config and its tensors, from a folder or the Hugging Face Hub.
+
+Only JSON and safetensors are read. A checkpoint's code is never run, and nothing is unpickled.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Collection, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from paceline.checkpoint import hub, layout
+from paceline.checkpoint.tensors import TensorInfo, map_tensor, read_header
+from paceline.errors import CheckpointError
+
+_WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_NAMES_SHOWN = 8
+
+
+class Checkpoint:
+    """The files of one model. Opening reads the headers; tensors are mapped on request."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+        self.config = _read_config(name, folder)
+        files = _weight_files(name, folder)
+        self.tensors = _read_headers(files)
+        self.fingerprint = _fingerprint(files)
+
+    @classmethod
+    def open(
+        cls,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        check_config: Callable[[dict[str, Any], str], object] | None = None,
+    ) -> Self:
+        """Open a folder or a hub id, downloading whatever the cache lacks.
+
+        Before any weights are downloaded, `check_config(config, name)` may refuse the model.
+        """
+        name = os.fspath(name)
+        folder = _local_folder(name, revision)
+        if folder is None:
+            if not hub.is_hub_id(name) or os.path.exists(name):
+                raise CheckpointError(
+                    f"{name!r} is not a folder. Give the folder that holds {layout.CONFIG} and "
+                    "the safetensors weights, or a hub id such as owner/name."
+                )
+            folder = hub.download_small_files(name, revision)
+            config = _read_config(name, folder)
+            if check_config is not None:
+                check_config(config, name)
+            hub.download_weights(name, folder)
+        return cls(name, folder)
+
+    @staticmethod
+    def is_local(name: str | os.PathLike[str], revision: str | None = None) -> bool:
+        """Tell whether `open` would find the model without a download."""
+        return _local_folder(os.fspath(name), revision) is not None
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        """Read one of the checkpoint's JSON files. An absent file reads as `{}`."""
+        return layout.read_json(self.folder / filename)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """Map one tensor without copying. Dropping it frees the pages that were touched."""
+        return map_tensor(self.tensors[name].file, name)
+
+    def check_tensors(
+        self, expected: Mapping[str, tuple[int, ...]], ignored: Collection[str] = ()
+    ) -> None:
+        """Refuse any tensor that is missing, surplus, misshapen or not of a plain float type.
+
+        A surplus tensor passes if its name matches one of the `ignored` fnmatch patterns.
+        """
+        found = {name: self.tensors[name] for name in expected if name in self.tensors}
+        faults = {
+            "missing": [name for name in expected if name not in found],
+            "surplus": [
+                name
+                for name in self.tensors
+                if name not in expected and not any(fnmatchcase(name, p) for p in ignored)
+            ],
+            "misshapen": [
+                f"{name} is {list(info.shape)} instead of {list(expected[name])}"
+                for name, info in found.items()
+                if info.shape != tuple(expected[name])
+            ],
+            "not BF16, FP16 or FP32": [
+                f"{name} is {str(info.dtype).removeprefix('torch.')}"
+                for name, info in found.items()
+                if info.dtype not in _WEIGHT_DTYPES
+            ],
+        }
+        lines = [f"  {fault}: {_listing(names)}\n" for fault, names in faults.items() if names]
+        if lines:
+            raise CheckpointError(
+                f"The tensors of {self.name} do not match its {layout.CONFIG}:\n{''.join(lines)}"
+                "Use a complete, unquantized checkpoint whose config and weights were saved "
+                "together."
+            )
+
+
+def _local_folder(name: str, revision: str | None) -> Path | None:
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return Path(path)
+    return hub.cached_folder(name, revision) if hub.is_hub_id(name) else None
+
+
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    if not (folder / layout.CONFIG).exists():
+        raise CheckpointError(
+            f"{name} has no {layout.CONFIG}. Give a model in the Hugging Face layout, with a "
+            "config and safetensors weights; GGUF files are not supported."
+        )
+    return layout.read_json(folder / layout.CONFIG)
+
+
+def _weight_files(name: str, folder: Path) -> list[Path]:
+    filenames = layout.weight_filenames(folder)
+    missing = [filename for filename in filenames if not (folder / filename).is_file()]
+    if missing == [layout.WEIGHTS]:
+        raise CheckpointError(
+            f"{name} has no {layout.WEIGHTS} or {layout.WEIGHT_INDEX}. Only safetensors weights "
+            "are read: pickled ones (.bin, .pt) can run code when loaded. Download the "
+            "safetensors files, or convert the model with transformers' save_pretrained."
+        )
+    if missing:
+        raise CheckpointError(
+            f"{name} lacks weight files that its index lists: {_listing(missing)}. "
+            "Download or copy them again."
+        )
+    return [folder / filename for filename in filenames]
+
+
+def _read_headers(files: list[Path]) -> dict[str, TensorInfo]:
+    tensors: dict[str, TensorInfo] = {}
+    for file in files:
+        for name, info in read_header(file).items():
+            if name in tensors:
+                raise CheckpointError(
+                    f"{name} is in both {tensors[name].file} and {file}. The shards come from "
+                    "different saves: download or copy the model again."
+                )
+            tensors[name] = info
+    return tensors
+
+
+def _fingerprint(files: list[Path]) -> str:
+    identity = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+
+
+def _listing(names: list[str]) -> str:
+    hidden = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f", and {hidden} more" if hidden > 0 else "")
