@@ -1,0 +1,114 @@
+"""Fills a model from a checkpoint, strictly."""
+
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+import torch
+from torch import nn
+
+from paceline.backends.base import Backend, MatrixSource
+from paceline.checkpoint.formats import BLOCK, Quantization
+from paceline.checkpoint.source import Checkpoint
+from paceline.errors import OptionError
+from paceline.models.config import DecoderConfig
+from paceline.models.decoder import Decoder
+from paceline.models.dflash import DFlash
+from paceline.models.dflash_config import DFlashConfig
+from paceline.models.layers import Linear, Table
+
+Model = TypeVar("Model", bound=nn.Module)
+Shapes = dict[str, tuple[int, ...]]
+
+HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def checkpoint_layout(model: nn.Module) -> dict[str, Shapes]:
+    """For each parameter, the checkpoint tensors that it stacks, with their shapes."""
+    layout = {}
+    for name, parameter in model.named_parameters():
+        path, _, kind = name.rpartition(".")
+        owner = model.get_submodule(path)
+        if isinstance(owner, Linear) and owner.parts:
+            parent = path.rpartition(".")[0]
+            layout[name] = {
+                f"{parent}.{part}.{kind}": (height, *parameter.shape[1:])
+                for part, height in owner.parts.items()
+            }
+        else:
+            layout[name] = {name: tuple(parameter.shape)}
+    return layout
+
+
+class Weights(Generic[Model]):
+    """A model matched with a checkpoint's headers. No weight is read until `load`."""
+
+    def __init__(
+        self,
+        model: Model,
+        checkpoint: Checkpoint,
+        quantization: Quantization | None,
+        tied: Mapping[str, str] | None = None,
+        ignored: tuple[str, ...] = (),
+    ) -> None:
+        self.model, self.checkpoint = model, checkpoint
+        self.layout = checkpoint_layout(model)
+        for name, original in (tied or {}).items():
+            self.layout[name] = self.layout[original]
+        expected = {name: shape for parts in self.layout.values() for name, shape in parts.items()}
+        checkpoint.check_tensors(expected, ignored)
+        self.matrices = {
+            f"{path}.weight": MatrixSource(
+                checkpoint, tuple(self.layout[f"{path}.weight"]), quantization
+            )
+            for path, module in model.named_modules()
+            if isinstance(module, Linear)
+        }
+        for source in self.matrices.values():
+            if quantization and source.shape[1] % BLOCK:
+                raise OptionError(
+                    f"{checkpoint.name}: {quantization} needs rows that are a multiple of {BLOCK} "
+                    f"long, and those of {source.names[0]} are {source.shape[1]}. "
+                    "Load this model without quantization."
+                )
+
+    def device_bytes(self, backend: Backend) -> int:
+        total = sum(backend.matrix_bytes(source) for source in self.matrices.values())
+        if backend.device.type != "cpu":  # on a CPU, tables are read in place from the file
+            for name, parameter in self.model.named_parameters():
+                if isinstance(parameter, Table):
+                    total += parameter.numel() * self.checkpoint.tensors[name].dtype.itemsize
+        return total
+
+    def load(self, backend: Backend, on_matrix: Callable[[], object] = lambda: None) -> Model:
+        for name, parameter in list(self.model.named_parameters()):
+            if name in self.matrices:
+                value = backend.load_matrix(self.matrices[name])
+                on_matrix()
+            elif isinstance(parameter, Table):
+                value = self.checkpoint.tensor(name).to(backend.device)
+            else:
+                parts = [self.checkpoint.tensor(part).float() for part in self.layout[name]]
+                value = torch.cat(parts).to(backend.device)
+            path, _, kind = name.rpartition(".")
+            owner = self.model.get_submodule(path)
+            delattr(owner, kind)  # a packed matrix cannot be a Parameter
+            setattr(owner, kind, value)
+        return self.model.to(backend.device)
+
+
+def decoder_weights(checkpoint: Checkpoint, quantization: Quantization | None) -> Weights[Decoder]:
+    config = DecoderConfig.parse(checkpoint.config, checkpoint.name)
+    with torch.device("meta"):
+        model = Decoder(config)
+    ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # older exports; it follows the config
+    if config.tie_word_embeddings and HEAD not in checkpoint.tensors:
+        return Weights(model, checkpoint, quantization, {HEAD: EMBEDDING}, ignored)
+    return Weights(model, checkpoint, quantization, ignored=ignored)
+
+
+def dflash_weights(checkpoint: Checkpoint, quantization: Quantization | None) -> Weights[DFlash]:
+    config = DFlashConfig.parse(checkpoint.config, checkpoint.name)
+    with torch.device("meta"):
+        model = DFlash(config)
+    return Weights(model, checkpoint, quantization)
