@@ -1,0 +1,71 @@
+"""The CPU back end. A graph is recorded once, and each step replays it in one compiled call."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline import machine
+from paceline.backends.base import Graph, Limits, MatrixSource, Program
+from paceline.backends.batch import PAGE_SIZE
+from paceline.backends.cpu import drivers
+from paceline.backends.cpu.compiler import Compiler
+from paceline.backends.cpu.disk_cache import DiskCache
+from paceline.backends.cpu.isa import Isa, host_isas
+from paceline.backends.cpu.layouts import Layout
+from paceline.backends.cpu.memory import aligned_bytes
+from paceline.backends.cpu.packing import PackedMatrix, load_packed
+from paceline.backends.cpu.program import CpuProgram
+from paceline.backends.cpu.recorder import Recorder
+from paceline.backends.cpu.team import Argument, Call, Stage, Tape, Team
+
+
+class CpuBackend:
+    name = "cpu"
+    device = torch.device("cpu")
+    step_rows = 192
+    cache_dtype = torch.float16
+
+    def __init__(self, threads: int, isa: Isa | None = None) -> None:
+        self.isa = isa or host_isas()[0]
+        self.disk_cache = DiskCache(machine.cache_folder())
+        self.compiler = Compiler(self.isa, self.disk_cache)
+        self.team = Team(threads)
+
+    def available_memory(self) -> int:
+        return machine.available_memory()
+
+    def matrix_bytes(self, source: MatrixSource) -> int:
+        return math.prod(self._layout(source).packed_shape(*source.shape))
+
+    def load_matrix(self, source: MatrixSource) -> PackedMatrix:
+        return load_packed(source, self._layout(source), self.disk_cache)
+
+    def new_cache(self, pages: int, layers: int, heads: int, head_dim: int) -> Tensor:
+        shape = (pages, layers, heads, 2, PAGE_SIZE, head_dim)
+        memory = aligned_bytes(math.prod(shape) * self.cache_dtype.itemsize)
+        return torch.from_numpy(memory).view(self.cache_dtype).view(shape)
+
+    def move_slots(self, cache: Tensor, sources: Sequence[int], targets: Sequence[int]) -> None:
+        pairs = [slot for pair in zip(sources, targets, strict=True) for slot in pair]
+        words = np.array([cache.shape[1] * cache.shape[2], len(sources), *pairs], np.int64)
+        heads = words.ctypes.data
+        arguments = [
+            Argument(cache.data_ptr(), cache.stride(2) * cache.itemsize),
+            Argument(cache.stride(0) * cache.itemsize),
+            Argument(cache.shape[-1]),
+            Argument(heads + 8),
+        ]
+        stage = Stage(heads, 1, [Call(drivers.move_slots.address, arguments)])
+        self.team.replay(Tape([stage], self.team.threads))
+
+    def compile(self, graph: Graph, limits: Limits) -> Program:
+        recorder = Recorder(self.compiler, limits, self.team.threads)
+        results = [(result, recorder.activations.count_of(result)) for result in graph(recorder)]
+        tape = Tape(recorder.stages, self.team.threads)
+        return CpuProgram(self.team, tape, recorder.batch, results, recorder.addressed)
+
+    def _layout(self, source: MatrixSource) -> Layout:
+        return Layout.choose(self.isa, source.dtype, source.quantization)

@@ -1,0 +1,77 @@
+"""Turns kernel generators into machine code, which is kept on disk."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding
+
+from paceline.backends.cpu.disk_cache import DiskCache
+from paceline.backends.cpu.isa import Isa
+from paceline.backends.cpu.kernels.emitter import Emitter
+
+Generator = Callable[..., None]
+
+
+def generate(name: str, isa: Isa, generator: Generator, constants: dict[str, Any]) -> str:
+    """LLVM's text for a generator whose positional parameters are the kernel's arguments."""
+    arity = len(inspect.getfullargspec(generator).args) - 1
+    emitter = Emitter(name, isa, arity)
+    generator(emitter, *emitter.arguments, **constants)
+    return emitter.finish()
+
+
+def assemble(text: str, machine: Any) -> bytes:
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def source_version() -> str:
+    """Changes whenever this back end's code does."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+class Compiler:
+    """Owns the code of the kernels that it has compiled or loaded."""
+
+    def __init__(self, isa: Isa, cache: DiskCache) -> None:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        binding.initialize_native_asmparser()
+        self.isa, self.cache = isa, cache
+        cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+        target = binding.Target.from_triple(binding.get_process_triple())
+        self.machine = target.create_target_machine(cpu, features, opt=3, jit=True)
+        self.engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine)
+        identity = (isa, cpu, features, llvmlite.__version__, source_version())
+        self.folder = f"kernels/{isa.name}-{_digest(identity)}"
+        self.addresses: dict[tuple[Any, ...], int] = {}
+
+    def address(self, generator: Generator, **constants: Any) -> int:
+        key = (generator, *constants.items())
+        if key not in self.addresses:
+            name = f"{generator.__name__}_{_digest(constants)}"
+            path = self.cache.folder / self.folder / name
+            if path.exists():
+                code = path.read_bytes()
+            else:
+                code = assemble(generate(name, self.isa, generator, constants), self.machine)
+                self.cache.save(f"{self.folder}/{name}", [code])
+            self.engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            self.engine.finalize_object()
+            self.addresses[key] = self.engine.get_function_address(name)
+        return self.addresses[key]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:20]

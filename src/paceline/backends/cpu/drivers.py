@@ -1,0 +1,184 @@
+"""The control code around the vector kernels, in Numba. Each driver does one item of a stage.
+
+A driver with more settings than a call has arguments reads them from a record of int64 fields.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import cfunc, from_dtype, njit, types
+
+from paceline.backends.batch import PAGE_SIZE
+from paceline.backends.cpu.intrinsics import call, pointer
+
+PREFETCH_BYTES = 2048  # how far ahead of a lone tile its weights are asked for
+_SCAN = 64  # values that `top_k` dismisses at a time
+
+
+def _record(fields: str) -> np.dtype[Any]:
+    return np.dtype([(field, np.int64) for field in fields.split()])
+
+
+def _driver(*arguments: Any) -> Any:
+    kinds = [from_dtype(kind) if isinstance(kind, np.dtype) else kind for kind in arguments]
+    return cfunc(types.void(*kinds), cache=True, error_model="numpy")
+
+
+_INT, _INTS = types.int64, types.CPointer(types.int64)
+_FLOATS = types.CPointer(types.float32)
+
+# `rows` is an address; `tiles` that of the tile kernels' addresses, by row count less one.
+MATMUL = _record("rows tiles tile_rows blocks block_bytes x x_stride out_stride residual_stride")
+
+
+@_driver(MATMUL, _INT, _INT, _INT, _INT)
+def matmul_panel(job: Any, weights: int, out: int, bias: int, residual: int) -> None:
+    rows = pointer(job.rows, np.int64)[0]
+    passes = (rows + job.tile_rows - 1) // job.tile_rows
+    # With several passes over this panel, each fetches its share of the next, so that memory
+    # stays busy throughout.
+    ahead = weights + (PREFETCH_BYTES if passes == 1 else job.blocks * job.block_bytes)
+    row = 0
+    for index in range(passes):
+        count = (rows - row) // (passes - index)
+        arguments = (
+            weights,
+            job.blocks,
+            job.x + row * job.x_stride,
+            job.x_stride,
+            out + row * job.out_stride,
+            job.out_stride,
+            bias,
+            residual + row * job.residual_stride,
+            job.residual_stride,
+            ahead + job.blocks * job.block_bytes * index // passes,
+            job.block_bytes // passes,
+        )
+        call(pointer(job.tiles, np.int64)[count - 1], arguments)
+        row += count
+
+
+# `runs` holds (first row, rows) for `run_count` runs of rows, each within one sequence. An item is
+# a key head, a run, and one of `parts` shares of the queries that those two make.
+ATTENTION = _record(
+    "runs run_count parts group head_dim window causal tile_rows "
+    "positions visible masks table_starts tables cache page_stride "
+    "queries query_stride norm eps rotary rotary_stride out out_stride score_stride "
+    "prepare_query softmax score_tiles mix_tiles"
+)
+
+
+@njit
+def _key_range(job: Any, row: int) -> tuple[int, int, int]:
+    """A row sees every key from the first number to the second, and none from the third on."""
+    position = pointer(job.positions, np.int64)[row]
+    start, solid = 0, pointer(job.visible, np.int64)[row]
+    if job.window:
+        start, solid = max(0, position - job.window + 1), min(solid, position + job.window)
+    if job.causal:
+        solid = min(solid, position + 1)
+    stop, mask = solid, pointer(job.masks, np.int64)[row]
+    while mask:
+        stop, mask = stop + 1, mask >> 1
+    return start, solid, stop
+
+
+@njit(error_model="numpy")
+def _attend_tile(job: Any, head: int, first_row: int, first: int, count: int, scratch: int) -> None:
+    """Queries `first` onward, counted by row and then by the heads that share key head `head`."""
+    size = 4 * job.head_dim
+    totals = scratch + job.tile_rows * size
+    scores = totals + 64
+    start, stop = np.int64(1) << 62, np.int64(0)
+    for index in range(count):
+        row = first_row + (first + index) // job.group
+        at = (head * job.group + (first + index) % job.group) * size
+        query, rotary = job.queries + row * job.query_stride, job.rotary + row * job.rotary_stride
+        call(job.prepare_query, (query + at, job.norm, job.eps, rotary, scratch + index * size))
+        row_start, _, row_stop = _key_range(job, row)
+        start, stop = min(start, row_start), max(stop, row_stop)
+
+    cache = job.cache + head * PAGE_SIZE * size
+    table = job.tables + 8 * pointer(job.table_starts, np.int64)[first_row]
+    arguments = (scratch, scores, job.score_stride, cache, job.page_stride, table, start, stop)
+    call(pointer(job.score_tiles, np.int64)[count - 1], arguments)
+
+    low, high = start - start % PAGE_SIZE, stop + -stop % PAGE_SIZE
+    for index in range(count):
+        row = first_row + (first + index) // job.group
+        row_start, solid, _ = _key_range(job, row)
+        mask = pointer(job.masks, np.int64)[row]
+        line = scores + index * job.score_stride
+        for key in range(low, row_start):
+            pointer(line, np.float32)[key] = -np.inf
+        for key in range(solid, high):
+            if not mask & 1:
+                pointer(line, np.float32)[key] = -np.inf
+            mask >>= 1
+        call(job.softmax, (line + 4 * low, high - low, totals + 4 * index))
+
+    call(pointer(job.mix_tiles, np.int64)[count - 1], arguments)
+    for index in range(count):
+        row = first_row + (first + index) // job.group
+        at = (head * job.group + (first + index) % job.group) * size
+        out = pointer(job.out + row * job.out_stride + at, np.float32)
+        mixed = pointer(scratch + index * size, np.float32)
+        factor = np.float32(1) / pointer(totals, np.float32)[index]
+        for dimension in range(job.head_dim):
+            out[dimension] = mixed[dimension] * factor
+
+
+@_driver(ATTENTION, _INT, _INT)
+def attend(job: Any, item: int, scratch: int) -> None:
+    head, rest = divmod(item, pointer(job.run_count, np.int64)[0] * job.parts)
+    run, part = divmod(rest, job.parts)
+    first_row, rows = pointer(job.runs, np.int64)[2 * run], pointer(job.runs, np.int64)[2 * run + 1]
+    first = rows * job.group * part // job.parts
+    last = rows * job.group * (part + 1) // job.parts
+    for left in range((last - first + job.tile_rows - 1) // job.tile_rows, 0, -1):
+        count = (last - first) // left
+        _attend_tile(job, head, first_row, first, count, scratch)
+        first += count
+
+
+@_driver(_INTS, _FLOATS, _INT, _FLOATS)
+def rotary(position: Any, inverse_frequencies: Any, half: int, out: Any) -> None:
+    for index in range(half):
+        angle = np.float32(position[0]) * inverse_frequencies[index]
+        out[index], out[half + index] = np.cos(angle), np.sin(angle)
+
+
+@_driver(_FLOATS, _INT, _INT, _INT, _FLOATS, _INTS)
+def top_k(x: Any, width: int, k: int, ids: int, values: Any, columns: Any) -> None:
+    """An insertion sort that skips, with vectors, each stretch holding nothing large enough."""
+    for start in range(0, width, _SCAN):
+        if k <= start <= width - _SCAN:
+            floor, larger = values[k - 1], False
+            for offset in range(_SCAN):
+                larger |= x[start + offset] > floor
+            if not larger:
+                continue
+        for column in range(start, min(start + _SCAN, width)):
+            if column < k or x[column] > values[k - 1]:
+                place = min(column, k - 1)
+                while place and x[column] > values[place - 1]:
+                    values[place], columns[place] = values[place - 1], columns[place - 1]
+                    place -= 1
+                values[place], columns[place] = x[column], column
+    if ids:
+        for place in range(k):
+            columns[place] = pointer(ids, np.int64)[columns[place]]
+
+
+@_driver(_INT, _INT, _INT, _INTS)
+def move_slots(head: int, page_stride: int, head_dim: int, moves: Any) -> None:
+    """For one head of one layer. `moves` is a count, then that many (source, target) slots."""
+    for move in range(moves[0]):
+        source_page, source_column = divmod(moves[1 + 2 * move], PAGE_SIZE)
+        target_page, target_column = divmod(moves[2 + 2 * move], PAGE_SIZE)
+        source = pointer(head + source_page * page_stride, np.int16)
+        target = pointer(head + target_page * page_stride, np.int16)
+        for at in range(0, head_dim * PAGE_SIZE, PAGE_SIZE):
+            target[at + target_column] = source[at + source_column]
+        for at in range(head_dim * PAGE_SIZE, head_dim * (PAGE_SIZE + 1)):
+            target[at + target_column * head_dim] = source[at + source_column * head_dim]

@@ -1,0 +1,1 @@
+"""Generators of vector code. Each writes one LLVM function for a given instruction set."""

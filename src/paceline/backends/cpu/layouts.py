@@ -1,0 +1,68 @@
+"""How a matrix and its inputs are laid out for the matmul tiles.
+
+A matrix is cut into panels of `isa.panel` outputs, each one contiguous run of blocks of 32 inputs.
+A block holds a 16-bit scale for each output (except in float32), then the codes, ordered so that a
+vector load gives every lane a few inputs of its own output: [input group, output, input in group].
+
+A row of inputs is encoded once for all panels: a header with the row's scale, then its blocks.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from paceline.backends.cpu.isa import Isa
+from paceline.checkpoint.formats import BLOCK, Quantization
+
+Codes = Literal["float32", "int16", "q8_0", "q4_0"]
+Inputs = Literal["float32", "int16", "int8"]
+
+ROW_HEADER_BYTES = 64
+_CODE_BITS = {"float32": 32, "int16": 16, "q8_0": 8, "q4_0": 4}
+_INPUT_BLOCK_BYTES = {"float32": 4 * BLOCK, "int16": 2 * BLOCK, "int8": BLOCK + 8}
+
+
+@dataclass(frozen=True)
+class Layout:
+    isa: Isa
+    codes: Codes
+
+    @classmethod
+    def choose(cls, isa: Isa, dtype: torch.dtype, quantization: Quantization | None) -> "Layout":
+        # 16-bit floats become scaled 16-bit integers, which multiply twice as fast as float32.
+        return cls(isa, quantization or ("float32" if dtype == torch.float32 else "int16"))
+
+    @property
+    def inputs(self) -> Inputs:
+        if self.codes == "q4_0" or (self.codes == "q8_0" and self.isa.wide_byte_sums):
+            return "int8"
+        return "float32" if self.codes == "float32" else "int16"
+
+    @property
+    def group(self) -> int:
+        """Inputs that one lane multiplies at a time."""
+        return {"float32": 1, "int16": 2, "int8": 4}[self.inputs]
+
+    @property
+    def code_offset(self) -> int:
+        """What is added to the codes where the multiplier wants them unsigned."""
+        if self.codes == "q4_0":
+            return 8
+        return 128 if self.inputs == "int8" and self.isa.dot != "sdot" else 0
+
+    @property
+    def scale_bytes(self) -> int:
+        return 0 if self.codes == "float32" else 2 * self.isa.panel
+
+    @property
+    def block_bytes(self) -> int:
+        return self.scale_bytes + self.isa.panel * BLOCK * _CODE_BITS[self.codes] // 8
+
+    @property
+    def input_block_bytes(self) -> int:
+        return _INPUT_BLOCK_BYTES[self.inputs]
+
+    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, int, int]:
+        """[panels, blocks, bytes]"""
+        return -(-outputs // self.isa.panel), -(-inputs // BLOCK), self.block_bytes

@@ -1,0 +1,93 @@
+"""A recorded graph: the buffers that its calls address, and the tape that replays them."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.backends.base import Limits
+from paceline.backends.batch import PAGE_SIZE, Batch
+from paceline.backends.cpu.memory import aligned_bytes
+from paceline.backends.cpu.team import Argument, Tape, Team
+
+_RUN_ROWS = 24  # rows that attend together, and so share the keys that they fetch
+_ROW_PADDING = 128  # bytes: room for the last panel's surplus outputs
+
+
+class BatchBuffers:
+    """The batch, at addresses that stay the same from step to step."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.counts = np.zeros(3, np.int64)
+        self.rows, self.output_count, self.run_count = (
+            self.counts.ctypes.data + 8 * index for index in range(3)
+        )
+        self.fields = np.zeros((Batch.FIELDS, limits.rows), np.int64)
+        self.outputs = np.zeros(limits.rows, np.int64)
+        self.runs = np.zeros((limits.rows, 2), np.int64)
+        self.tables = np.zeros(limits.sequences * -(-limits.tokens // PAGE_SIZE), np.int64)
+
+    def field(self, which: int) -> Argument:
+        return Argument(self.fields[which].ctypes.data, 8)
+
+    def fill(self, batch: Batch) -> None:
+        runs = [
+            (row, min(_RUN_ROWS, stop - row))
+            for start, stop in zip(batch.starts, batch.starts[1:], strict=False)
+            for row in range(start, stop, _RUN_ROWS)
+        ]
+        self.counts[:] = batch.rows, len(batch.outputs), len(runs)
+        self.fields[:, : batch.rows] = batch.row_fields
+        self.outputs[: len(batch.outputs)] = batch.outputs
+        self.runs[: len(runs)] = runs
+        self.tables[: len(batch.tables)] = batch.tables
+
+
+class Activations:
+    """Hands out buffers, and reuses one as soon as the graph has dropped its tensor.
+
+    A buffer is reused only at the same width, so a row is overwritten only by the same row, and
+    calls that each touch one row can share a stage.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self.counts: dict[int, int] = {}  # by buffer: the address of its number of rows
+
+    def new(self, count: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        size = width * dtype.itemsize
+        # An odd number of cache lines, so that rows do not compete for the same cache sets.
+        stride = size + -size % _ROW_PADDING + 64
+        free = self.free[stride]
+        buffer = free.pop() if free else aligned_bytes(self.rows * stride, huge=False)
+        lease = buffer.reshape(self.rows, stride)
+        weakref.finalize(lease, free.append, buffer).atexit = False
+        self.counts[buffer.ctypes.data] = count
+        return torch.from_numpy(lease).view(dtype)[:, :width]
+
+    def count_of(self, x: Tensor) -> int:
+        return self.counts[x.untyped_storage().data_ptr()]
+
+
+class CpuProgram:
+    def __init__(
+        self,
+        team: Team,
+        tape: Tape,
+        batch: BatchBuffers,
+        results: Sequence[tuple[Tensor, int]],
+        addressed: object,
+    ) -> None:
+        self.team, self.tape, self.batch = team, tape, batch
+        self.results = [(result, (count - batch.rows) // 8) for result, count in results]
+        self.addressed = addressed  # keeps alive whatever the tape points to
+
+    def __call__(self, batch: Batch) -> Sequence[Tensor]:
+        self.batch.fill(batch)
+        self.team.replay(self.tape)
+        counts = self.batch.counts.tolist()
+        return [result[: counts[which]] for result, which in self.results]

@@ -1,0 +1,285 @@
+"""The operations, which here record kernel calls instead of making them."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.backends.base import Limits, Norm
+from paceline.backends.batch import PAGE_SIZE, Batch
+from paceline.backends.cpu import drivers
+from paceline.backends.cpu.compiler import Compiler, Generator
+from paceline.backends.cpu.kernels import attention, matmul, rows
+from paceline.backends.cpu.layouts import ROW_HEADER_BYTES
+from paceline.backends.cpu.memory import aligned_bytes
+from paceline.backends.cpu.packing import PackedMatrix
+from paceline.backends.cpu.program import Activations, BatchBuffers
+from paceline.backends.cpu.team import Argument, Call, Stage
+
+# A tensor stands for its item's row, a float for its bits, and None for the address 0.
+Given = Tensor | Argument | int | float | None
+
+
+def _bits(number: float) -> int:
+    return int(struct.unpack("I", struct.pack("f", number))[0])
+
+
+def _stride(x: Tensor) -> int:
+    return x.stride(0) * x.itemsize
+
+
+def _dtype(table: Tensor) -> str:
+    return str(table.dtype).removeprefix("torch.")
+
+
+def _argument(given: Given) -> Argument:
+    if isinstance(given, Argument):
+        return given
+    if isinstance(given, Tensor):
+        return Argument(given.data_ptr(), _stride(given))
+    return Argument(_bits(given) if isinstance(given, float) else given or 0)
+
+
+class Recorder:
+    def __init__(self, compiler: Compiler, limits: Limits, threads: int) -> None:
+        self.compiler, self.threads = compiler, threads
+        self.batch = BatchBuffers(limits)
+        self.activations = Activations(limits.rows)
+        self.stages: list[Stage] = []
+        self.open_count: int | None = None  # set while the last stage can take more row calls
+        self.addressed: list[object] = [compiler, self.activations]
+        self.zeros = self._address(np.zeros(compiler.isa.panel, np.float32))
+        # Each thread's queries, totals and scores.
+        self.score_stride = 4 * (limits.tokens + -limits.tokens % (2 * PAGE_SIZE) + PAGE_SIZE)
+        size = compiler.isa.tile_rows * (self.score_stride + 4 * 256) + 64
+        self.scratch = Argument(self._address(aligned_bytes(threads * size, huge=False)), 0, size)
+
+    def embed(self, table: Tensor, scale: float = 1.0) -> Tensor:
+        out = self.activations.new(self.batch.rows, table.shape[1])
+        kernel = self.compiler.address(rows.embed, width=table.shape[1], dtype=_dtype(table))
+        token = self.batch.field(Batch.TOKEN)
+        return self._each_row(out, kernel, self._address(table), token, float(scale), out)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self._like(x)
+        kernel = self.compiler.address(rows.rms_norm, width=x.shape[1])
+        return self._each_row(out, kernel, x, *self._norm(norm), out)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: PackedMatrix,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        layout, (panels, blocks, block_bytes) = weight.layout, weight.data.shape
+        encoded = self._like(x, ROW_HEADER_BYTES + blocks * layout.input_block_bytes, torch.uint8)
+        encode = self.compiler.address(matmul.encode_inputs, layout=layout, width=x.shape[1])
+        self._each_row(encoded, encode, x, encoded)
+        out = self._like(x, weight.outputs)
+        job = self._job(
+            drivers.MATMUL,
+            rows=self.activations.count_of(x),
+            tiles=self._tiles(matmul.tile, layout=layout),
+            tile_rows=layout.isa.tile_rows,
+            blocks=blocks,
+            block_bytes=block_bytes,
+            x=encoded.data_ptr(),
+            x_stride=_stride(encoded),
+            out_stride=_stride(out),
+            residual_stride=0 if residual is None else _stride(residual),
+        )
+        step = 4 * layout.isa.panel
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias, (0, layout.isa.panel))
+        self._stage(
+            self._address(np.ones(1, np.int64)),
+            panels,
+            drivers.matmul_panel.address,
+            job,
+            Argument(self._address(weight.data), blocks * block_bytes),
+            Argument(out.data_ptr(), step),
+            self.zeros if bias is None else Argument(self._address(bias), step),
+            self.zeros if residual is None else Argument(residual.data_ptr(), step),
+        )
+        return out
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        out = self._like(gate)
+        kernel = self.compiler.address(rows.swiglu, width=gate.shape[1])
+        return self._each_row(out, kernel, gate, up, out)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._like(parts[0], sum(widths))
+        for part, place in zip(parts, out.split_with_sizes(widths, dim=1), strict=True):
+            self._each_row(out, self.compiler.address(rows.copy, width=part.shape[1]), part, place)
+        return out
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        out = self.activations.new(self.batch.output_count, x.shape[1])
+        kernel = self.compiler.address(rows.gather, width=x.shape[1])
+        self._across_rows(out, kernel, x.data_ptr(), _stride(x), self._output_row(), out)
+        return out
+
+    def rotary(self, inverse_frequencies: Tensor) -> Tensor:
+        half = len(inverse_frequencies)
+        out = self.activations.new(self.batch.rows, 2 * half)
+        position, frequencies = self.batch.field(Batch.POSITION), self._address(inverse_frequencies)
+        return self._each_row(out, drivers.rotary.address, position, frequencies, half, out)
+
+    def write_cache(
+        self, keys: Tensor, values: Tensor, norm: Norm | None, rotary: Tensor, cache: Tensor
+    ) -> None:
+        heads, head_dim = cache.shape[1], cache.shape[-1]
+        kernel = self.compiler.address(attention.write_cache, heads=heads, head_dim=head_dim)
+        where = self.batch.field(Batch.SLOT), self._address(cache), _stride(cache)
+        self._each_row(keys, kernel, keys, values, *self._norm(norm), rotary, *where)
+
+    def attend(
+        self,
+        queries: Tensor,
+        norm: Norm | None,
+        rotary: Tensor,
+        cache: Tensor,
+        window: int | None = None,
+        causal: bool = False,
+    ) -> Tensor:
+        heads, head_dim = cache.shape[1], cache.shape[-1]
+        parts = -(-self.threads // heads)
+        out = self._like(queries)
+        norm_weight, eps = self._norm(norm)
+        job = self._job(
+            drivers.ATTENTION,
+            runs=self.batch.runs.ctypes.data,
+            run_count=self.batch.run_count,
+            parts=parts,
+            group=queries.shape[1] // (heads * head_dim),
+            head_dim=head_dim,
+            window=window or 0,
+            causal=causal,
+            tile_rows=self.compiler.isa.tile_rows,
+            positions=self.batch.field(Batch.POSITION).first,
+            visible=self.batch.field(Batch.VISIBLE).first,
+            masks=self.batch.field(Batch.MASK).first,
+            table_starts=self.batch.field(Batch.TABLE).first,
+            tables=self.batch.tables.ctypes.data,
+            cache=self._address(cache),
+            page_stride=_stride(cache),
+            queries=queries.data_ptr(),
+            query_stride=_stride(queries),
+            norm=norm_weight,
+            eps=eps,
+            rotary=rotary.data_ptr(),
+            rotary_stride=_stride(rotary),
+            out=out.data_ptr(),
+            out_stride=_stride(out),
+            score_stride=self.score_stride,
+            prepare_query=self.compiler.address(attention.prepare_query, head_dim=head_dim),
+            softmax=self.compiler.address(attention.softmax),
+            score_tiles=self._tiles(attention.score_tile, head_dim=head_dim),
+            mix_tiles=self._tiles(attention.mix_tile, head_dim=head_dim),
+        )
+        item, count = Argument(0, 1), self.batch.run_count
+        self._stage(count, heads * parts, drivers.attend.address, job, item, self.scratch)
+        return out
+
+    def dynamic_conv(
+        self, x: Tensor, base: Tensor, dynamic: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        lags, width = base.shape
+        groups = dynamic.shape[1] // lags
+        kernel = self.compiler.address(rows.dynamic_conv, width=width, lags=lags, groups=groups)
+        out, offset = self._like(x), self.batch.field(Batch.OFFSET)
+        arguments = x, _stride(x), offset, self._address(base), dynamic, residual, out
+        self._across_rows(out, kernel, *arguments)
+        return out
+
+    def top_k(self, x: Tensor, k: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        values, columns = self._like(x, k), self._like(x, k, torch.int64)
+        self._each_row(x, drivers.top_k.address, x, x.shape[1], k, ids, values, columns)
+        return values, columns
+
+    def dot_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        out = self._like(ids)
+        kernel = self.compiler.address(
+            rows.dot_rows, width=x.shape[1], count=ids.shape[1], dtype=_dtype(table)
+        )
+        return self._each_row(out, kernel, x, self._address(table), ids, out)
+
+    def soft_cap(self, x: Tensor, multiplier: float, cap: float | None) -> Tensor:
+        out = self._like(x)
+        kernel = self.compiler.address(rows.soft_cap, width=x.shape[1], capped=cap is not None)
+        return self._each_row(out, kernel, x, float(multiplier), float(cap or 0), out)
+
+    def predecessors(self, candidates: Tensor) -> Tensor:
+        out = self._like(candidates, dtype=torch.int64)
+        kernel = self.compiler.address(rows.predecessors, count=candidates.shape[1])
+        earlier = Argument(candidates.data_ptr() - _stride(candidates), _stride(candidates))
+        tokens, offsets = (self.batch.field(which).first for which in (Batch.TOKEN, Batch.OFFSET))
+        self._across_rows(out, kernel, earlier, self._output_row(), tokens, offsets, out)
+        return out
+
+    def edge_scores(
+        self,
+        unary: Tensor,
+        gate: Tensor,
+        predecessors: Tensor,
+        predecessor_table: Tensor,
+        candidates: Tensor,
+        candidate_table: Tensor,
+    ) -> Tensor:
+        shape = predecessors.shape[1], candidates.shape[1]
+        dtypes = _dtype(predecessor_table), _dtype(candidate_table)
+        kernel = self.compiler.address(
+            rows.edge_scores, rank=gate.shape[1], shape=shape, dtypes=dtypes
+        )
+        out = self._like(unary, shape[0] * shape[1])
+        before = predecessors, self._address(predecessor_table)
+        after = candidates, self._address(candidate_table)
+        return self._each_row(out, kernel, unary, gate, *before, *after, out)
+
+    def _like(
+        self, x: Tensor, width: int | None = None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        return self.activations.new(self.activations.count_of(x), width or x.shape[1], dtype)
+
+    def _address(self, constant: Tensor | np.ndarray) -> int:
+        """Where a weight, a cache or a table is. It then lives as long as the program."""
+        self.addressed.append(constant)
+        return constant.data_ptr() if isinstance(constant, Tensor) else constant.ctypes.data
+
+    def _norm(self, norm: Norm | None) -> tuple[int, int]:
+        return (0, 0) if norm is None else (self._address(norm.weight), _bits(norm.eps))
+
+    def _output_row(self) -> Argument:
+        return Argument(self.batch.outputs.ctypes.data, 8)
+
+    def _job(self, record: np.dtype[Any], **fields: int) -> int:
+        return self._address(np.array([fields[name] for name in record.names or ()], np.int64))
+
+    def _tiles(self, generator: Generator, **constants: Any) -> int:
+        counts = range(1, self.compiler.isa.tile_rows + 1)
+        kernels = [self.compiler.address(generator, rows=count, **constants) for count in counts]
+        return self._address(np.array(kernels, np.int64))
+
+    def _stage(self, count: int, factor: int, kernel: int, *arguments: Given) -> None:
+        call = Call(kernel, [_argument(argument) for argument in arguments])
+        self.stages.append(Stage(count, factor, [call]))
+        self.open_count = None
+
+    def _across_rows(self, rows_of: Tensor, kernel: int, *arguments: Given) -> None:
+        """A call for each row that reads other rows too, and so needs a stage to itself."""
+        self._stage(self.activations.count_of(rows_of), 1, kernel, *arguments)
+
+    def _each_row(self, rows_of: Tensor, kernel: int, *arguments: Given) -> Tensor:
+        """A call for each row that touches that row alone. Neighbouring ones share a stage."""
+        count = self.activations.count_of(rows_of)
+        if self.open_count != count:
+            self.stages.append(Stage(count, 1, []))
+            self.open_count = count
+        self.stages[-1].calls.append(Call(kernel, [_argument(given) for given in arguments]))
+        return rows_of
