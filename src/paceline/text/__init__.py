@@ -1,0 +1,1 @@
+"""Chat templates, tokenization, and the streaming of decoded text."""

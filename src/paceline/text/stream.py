@@ -1,0 +1,72 @@
+"""Turns a reply's tokens into text as they come, and watches for stop strings."""
+
+import codecs
+from collections.abc import Sequence
+
+from paceline.text.tokenizer import Tokenizer
+
+_LONGEST_UNFINISHED = 3  # bytes of a UTF-8 character, and so tokens too
+
+
+class TextStream:
+    """The text of one reply. What `push` and `finish` return, joined, always equals `text`."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]):
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stops = tuple(stop)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._prompt_tail = b"".join(map(tokenizer.token_bytes, prompt_ids[-_LONGEST_UNFINISHED:]))
+        self._held = ""  # decoded, but possibly the start of a stop string
+        self._released: list[str] = []
+
+    @property
+    def text(self) -> str:
+        """All the text released so far. It ends before the stop string, if one came."""
+        return "".join(self._released)
+
+    def push(self, token: int, may_stop: bool = True) -> str:
+        """Take the next token, and return the text that is now safe to show.
+
+        Without `may_stop`, a stop string that this token completes is ordinary text.
+        """
+        if self.stopped:
+            return ""
+        pending = self._held + self._decode(token)
+        stop = self._first_stop(pending) if may_stop else None
+        self.stopped = stop is not None
+        end = self._possible_stop(pending) if stop is None else stop
+        self._held = "" if self.stopped else pending[end:]
+        return self._release(pending[:end])
+
+    def finish(self) -> str:
+        """End the reply, and return what was held back. Half a character becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        rest, self._held = self._held + self._decoder.decode(b"", final=True), ""
+        return self._release(rest)
+
+    def _decode(self, token: int) -> str:
+        data = self._tokenizer.token_bytes(token)
+        if data and self._prompt_tail:
+            if data[0] & 0xC0 == 0x80:  # the reply continues a character that the prompt began
+                self._decoder.decode(self._prompt_tail)
+            self._prompt_tail = b""
+        return self._decoder.decode(data)
+
+    def _first_stop(self, pending: str) -> int | None:
+        """Find the earliest stop string that ends in the newest token's text."""
+        starts = (pending.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stops)
+        return min((start for start in starts if start >= 0), default=None)
+
+    def _possible_stop(self, pending: str) -> int:
+        """Find the earliest place from which later tokens could complete a stop string."""
+        for start in range(len(pending)):
+            tail = pending[start:]
+            if any(stop != tail and stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(pending)
+
+    def _release(self, piece: str) -> str:
+        self._released.append(piece)
+        return piece

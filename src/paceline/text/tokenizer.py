@@ -1,0 +1,146 @@
+"""Turns text and conversations into token ids, and token ids into text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from paceline.checkpoint import layout
+from paceline.checkpoint.source import Checkpoint
+from paceline.errors import CheckpointError, RequestError
+from paceline.text.control import ControlGuard
+from paceline.text.template import ChatTemplate, check_messages
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of one byte
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer.json and chat template.
+
+    Without a tokenizer.json, every token decodes to nothing and text cannot be encoded.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._config = checkpoint.read_json(layout.TOKENIZER_CONFIG)
+        self._special_tokens = _named_tokens(checkpoint.read_json(layout.SPECIAL_TOKENS))
+        self._special_tokens |= _named_tokens(self._config)
+        self._backend = _load_backend(checkpoint)
+        self._guard = ControlGuard(self._backend)
+        decoder = self._backend.decoder
+        self._is_byte_level = decoder is not None and decoder.decode(["aĠ"]) == "a "
+        eos_token = self._special_tokens.get("eos_token")
+        self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
+
+    def encode(self, text: str) -> list[int]:
+        """Encode raw text, with any start token that the model expects.
+
+        Raw text is the caller's own template, so control tokens in it are read as such.
+        """
+        self._check_vocabulary()
+        return list(self._backend.encode(_checked(text)).ids)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any
+    ) -> list[int]:
+        """Encode a conversation up to the start of the assistant's reply.
+
+        Control tokens that the messages spell out stay text.
+        """
+        self._check_vocabulary()
+        protected = self._guard.protect(check_messages(messages))
+        rendered = self._template.render(protected, template_arguments)
+        return self._guard.encode(_checked(rendered))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the tokens' text, without special tokens."""
+        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return what one token adds in the middle of a text, which may be part of a character.
+
+        Special tokens, and ids that only pad the model's vocabulary, add nothing.
+        """
+        spelling = self._backend.id_to_token(token_id)
+        if spelling is None or token_id in self._guard.tokens:
+            return b""
+        if self._is_byte_level:
+            if all(character in _BYTE_OF for character in spelling):
+                return bytes(_BYTE_OF[character] for character in spelling)
+        elif byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        # A decoder may strip the space before a text's first token, so read the second of two.
+        return self.decode([token_id, token_id])[len(self.decode([token_id])) :].encode()
+
+    def vocabulary(self) -> dict[str, int]:
+        """Return the id of every token's spelling, added tokens included."""
+        return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    def _check_vocabulary(self) -> None:
+        if self._backend.get_vocab_size(with_added_tokens=False) == 0:
+            raise RequestError(
+                f"{self._checkpoint.name} has no {layout.TOKENIZER}, so it cannot read text. "
+                "Add that file (transformers' save_pretrained writes it), or give token ids."
+            )
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        """Compiled on first use: raw prompts need no template, not even a valid one."""
+        file = self._checkpoint.folder / layout.CHAT_TEMPLATE
+        text = layout.read_text(file) if file.exists() else self._config.get("chat_template")
+        if isinstance(text, list):  # several, by name
+            defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
+            text = next(defaults, {}).get("template")
+        if not text or not isinstance(text, str):
+            raise RequestError(
+                f"{self._checkpoint.name} has no chat template, so it is probably a base model. "
+                "Give raw text (--raw, or LLM.generate), or choose an instruction-tuned model."
+            )
+        return ChatTemplate(text, self._special_tokens, self._checkpoint.name)
+
+
+def _load_backend(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    file = checkpoint.folder / layout.TOKENIZER
+    if not file.exists():
+        return tokenizers.Tokenizer(tokenizers.models.BPE())
+    text = layout.read_text(file)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{file} is damaged ({error}). {layout.FETCH_AGAIN}") from error
+    # Trainers leave these behind in the file, and they would silently change a prompt.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Collect `bos_token`, `eos_token` and the like, each a string or {"content": string}."""
+    spellings = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: value for name, value in spellings.items() if isinstance(value, str)}
+
+
+def _checked(text: str) -> str:
+    if surrogate := _SURROGATE.search(text):
+        raise RequestError(
+            f"The prompt is not valid Unicode: it holds the lone surrogate "
+            f"U+{ord(surrogate[0]):04X}. Convert the text to UTF-8."
+        )
+    return text

@@ -1,0 +1,47 @@
+"""Fixtures for every test. The session-wide folders are shared: copy one before changing it."""
+
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from support.tiny import make_draft, make_target
+
+# Property tests run the same few examples every time, however busy the machine is.
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(request, tmp_path_factory):
+    """Keep out of the user's cache, but keep compiled kernels from one run to the next."""
+    cache = getattr(request.config, "cache", None)  # absent under `-p no:cacheprovider`
+    folder = cache.mkdir("paceline") if cache else tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACELINE_CACHE", os.environ.get("PACELINE_CACHE", str(folder)))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tmp_path_factory):
+    """The folder of a random float32 Llama with three layers."""
+    return make_target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory, tiny_target):
+    """The folder of a random DFlash2 draft that fits `tiny_target`."""
+    return make_draft(tmp_path_factory.mktemp("draft"), tiny_target)
+
+
+@pytest.fixture
+def target_copy(tmp_path, tiny_target):
+    """A copy of `tiny_target` that the test may damage."""
+    return shutil.copytree(tiny_target, tmp_path / "target")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The hub id of a real model, downloaded on first use (270 MB)."""
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
