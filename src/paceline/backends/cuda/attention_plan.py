@@ -1,0 +1,66 @@
+"""Cuts a batch's attention into jobs for the kernel's programs.
+
+A row's keys are numbered in logical order: its committed tokens, then its ancestors in the tree.
+They are summed in splits of SPLIT_KEYS, and the splits are merged first to last. One job may merge
+the leading splits itself, or many jobs may leave one each as a part: the arithmetic is the same.
+Rows share a job while they see the same stored keys. Where branches part, each goes on alone.
+"""
+
+from typing import NamedTuple
+
+from paceline.backends.batch import Batch, Span, slot_of
+
+SPLIT_KEYS = 256
+JOB_ROWS = 16
+BRANCH_PARTS = 2  # a tree is shorter than a split, so it touches two at most
+
+
+class Job(NamedTuple):
+    row: int  # the first
+    rows: int
+    begin: int  # logical keys
+    end: int
+    part: int  # which of its rows' partial results it makes
+    table: int  # where in the batch's tables its pages start
+    straight: int  # keys before this one are stored at their logical index
+    path: int  # where in `paths` the slots of the later ones start
+
+
+class AttentionPlan:
+    def __init__(self, batch: Batch, shared_parts: int) -> None:
+        """A row gets at most `shared_parts` + BRANCH_PARTS parts."""
+        self.shared_parts = shared_parts
+        self.jobs: list[Job] = []
+        self.paths: list[int] = []
+        self.lengths: list[int] = []  # for each row, how many keys it sees
+        self.parts: list[int] = []  # for each row
+        table = 0
+        for span in batch.spans:
+            for first in range(0, len(span.tokens), JOB_ROWS):
+                self._add_rows(span, slice(first, first + JOB_ROWS), table)
+            table += len(span.pages)
+        self.jobs.reverse()  # a prompt's last rows take longest, and should start first
+
+    def _add_rows(self, span: Span, rows: slice, table: int) -> None:
+        first = len(self.lengths)
+        visible, masks = span.visible[rows], span.masks[rows]
+        lengths = [count + mask.bit_count() for count, mask in zip(visible, masks, strict=True)]
+        self.lengths += lengths
+        branches = any(mask & mask + 1 for mask in masks)  # a chain's bits have no gaps
+        shared = min(visible) // SPLIT_KEYS * SPLIT_KEYS if branches else max(lengths)
+        ends = [*range(SPLIT_KEYS, shared, SPLIT_KEYS), shared][-self.shared_parts :]
+        ends = ends if shared else []
+        for part, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            self.jobs.append(Job(first, len(lengths), begin, end, part, table, end, 0))
+        if not branches:
+            self.parts += [len(ends)] * len(lengths)
+            return
+        for row, (straight, mask, length) in enumerate(zip(visible, masks, lengths, strict=True)):
+            path = len(self.paths)
+            nodes = [node for node in range(mask.bit_length()) if mask >> node & 1]
+            self.paths += [slot_of(span.pages, straight + node) for node in nodes]
+            begins = range(shared, length, SPLIT_KEYS)
+            for part, begin in enumerate(begins, len(ends)):
+                end = min(begin + SPLIT_KEYS, length)
+                self.jobs.append(Job(first + row, 1, begin, end, part, table, straight, path))
+            self.parts.append(len(ends) + len(begins))

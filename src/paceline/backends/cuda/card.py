@@ -1,0 +1,56 @@
+"""What one GPU can do. Every such question goes to the device that will run the kernels."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from paceline.errors import OptionError
+
+OLDEST = (7, 0)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+    processors: int
+    shared_memory: int  # bytes that one block of threads may use
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        found = torch.cuda.get_device_properties(device)
+        if (found.major, found.minor) < OLDEST:
+            raise OptionError(
+                f"{device} ({found.name}) has compute capability {found.major}.{found.minor}, and "
+                "the cuda back end needs 7.0 or later. Use backend='reference' or device='cpu'."
+            )
+        return cls(
+            found.name,
+            (found.major, found.minor),
+            found.multi_processor_count,
+            found.shared_memory_per_block_optin,
+        )
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= (8, 0)
+
+    @property
+    def has_matrix_units(self) -> bool:
+        """Whether Triton uses them. Volta and Turing have some, which it no longer targets."""
+        return self.capability >= (8, 0)
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it finishes."""
+        return self.capability >= (9, 0)
+
+    def limitations(self) -> list[str]:
+        """What a user should know about running on this card."""
+        notes = []
+        if not self.has_bf16:
+            notes.append("it has no BF16, so BF16 weights run in FP16, scaled to keep their range")
+        if not self.has_matrix_units:
+            notes.append("Triton cannot use its tensor cores, so prompts and wide steps are slow")
+        return notes

@@ -1,0 +1,39 @@
+"""How a matmul is cut into programs.
+
+Only `split_count` changes the order of a sum, so it alone may not depend on the number of rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from paceline.backends.cuda.card import Card
+from paceline.backends.cuda.matrices import DeviceMatrix
+
+SPLIT_UNIT = 256  # inputs; a split holds whole runs of codes
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    weight_first: bool = True
+    prefetch: int = 0  # bytes of each weight row to ask for while the kernel before still runs
+
+
+def split_count(matrix: DeviceMatrix) -> int:
+    """Into how many equal parts the inputs are cut, whose sums are then added in order."""
+    outputs, inputs = matrix.shape
+    if not matrix.code_bits or outputs > 8192:
+        return 1
+    return next((count for count in (4, 2) if inputs % (count * SPLIT_UNIT) == 0), 1)
+
+
+def choose_tile(matrix: DeviceMatrix, rows: int, card: Card) -> Tile:
+    if matrix.operand_dtype == torch.float32 or not card.has_matrix_units:
+        return Tile(16, 32, 128 if matrix.code_bits else 32, 4, 2)
+    if rows > 128:
+        return Tile(128, 128, 128 if matrix.code_bits else 64, 8, 3)
+    return Tile(max(16, 1 << (rows - 1).bit_length()), 64, 128, 4, 4)

@@ -1,0 +1,34 @@
+"""These tests run natively on a GPU, and under Triton's interpreter where there is none."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+
+@pytest.fixture(autouse=True)
+def mended_interpreter(monkeypatch):
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        """The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def dot(self, left, right, total, *precision):
+        """BLAS rounds a row by its place in the tile, as no GPU does. Float64 hides that."""
+        product = left.data.astype(np.float64) @ right.data.astype(np.float64)
+        return interpreter.TensorHandle(
+            (product + total.data).astype(np.float32), total.dtype.scalar
+        )
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    with np.errstate(all="ignore"):  # lanes that are masked off hold anything
+        yield
