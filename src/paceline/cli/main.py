@@ -1,0 +1,35 @@
+"""The `paceline` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from paceline.cli.chat import chat
+from paceline.cli.generate import generate
+from paceline.cli.options import with_option_groups
+from paceline.cli.terminal import say, showing_progress
+from paceline.errors import PacelineError
+
+USAGE_ERROR = 2
+
+app = typer.Typer(
+    help="Run language models, faster with a DFlash2 draft and with the same output.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(with_option_groups(generate))
+app.command()(with_option_groups(chat))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    try:
+        with showing_progress():
+            app(args=arguments, prog_name="paceline")
+    except PacelineError as error:
+        say(f"Error: {error}")
+        sys.exit(USAGE_ERROR)

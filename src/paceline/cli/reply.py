@@ -1,0 +1,38 @@
+"""Shows one reply: its text on standard output, then its figures on standard error."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from paceline.cli.terminal import say, write
+
+if TYPE_CHECKING:
+    from paceline.outputs import Chunk, Completion
+
+
+def show_reply(chunks: "Iterable[Chunk]", as_json: bool) -> str:
+    """Print the chunks as they come, or the completion as JSON. Return the reply's text."""
+    pieces, completion = [], None
+    for chunk in chunks:
+        pieces.append(chunk.text)
+        completion = chunk.completion
+        if not as_json:
+            write(chunk.text, sys.stdout)
+    if not as_json:
+        write("\n", sys.stdout)
+    if completion is not None:  # an interrupted reply has none
+        if as_json:
+            write(json.dumps(dataclasses.asdict(completion)) + "\n", sys.stdout)
+        say(_figures(completion))
+    return "".join(pieces)
+
+
+def _figures(completion: "Completion") -> str:
+    count, stats = len(completion.token_ids), completion.stats
+    limit = " (length limit)" if completion.finish_reason == "length" else ""
+    return (
+        f"{count} token{'' if count == 1 else 's'}{limit}, {stats.tokens_per_second:.1f} tokens/s, "
+        f"acceptance length {stats.acceptance_length:.2f}"
+    )

@@ -1,0 +1,44 @@
+"""Writes text that neither a model nor a checkpoint can use to drive the terminal."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+# Every C0 and C1 control but tab and newline, and the overrides that reorder what is shown.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Write at once. A terminal gets control characters as escapes; a pipe gets them intact."""
+    if stream.isatty():
+        text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def say(message: str) -> None:
+    """Write one line of progress, figures or complaint to standard error."""
+    write(f"{message}\n", sys.stderr)
+
+
+class _SayHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Show what the library logs at INFO and above."""
+    logger, handler = logging.getLogger("paceline"), _SayHandler()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
