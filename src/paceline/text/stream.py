@@ -11,7 +11,9 @@ _LONGEST_UNFINISHED = 3  # bytes of a UTF-8 character, and so tokens too
 class TextStream:
     """The text of one reply. What `push` and `finish` return, joined, always equals `text`."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]):
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]
+    ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = tuple(stop)

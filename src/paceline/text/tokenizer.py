@@ -38,7 +38,7 @@ class Tokenizer:
         self._config = checkpoint.read_json(layout.TOKENIZER_CONFIG)
         self._special_tokens = _named_tokens(checkpoint.read_json(layout.SPECIAL_TOKENS))
         self._special_tokens |= _named_tokens(self._config)
-        self._backend = _load_backend(checkpoint)
+        self._backend = _load_backend(checkpoint, self._config)
         self._guard = ControlGuard(self._backend)
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["aĠ"]) == "a "
@@ -112,7 +112,7 @@ class Tokenizer:
         return ChatTemplate(text, self._special_tokens, self._checkpoint.name)
 
 
-def _load_backend(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+def _load_backend(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
     file = checkpoint.folder / layout.TOKENIZER
     if not file.exists():
         return tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -124,6 +124,12 @@ def _load_backend(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
     # Trainers leave these behind in the file, and they would silently change a prompt.
     backend.no_truncation()
     backend.no_padding()
+    if config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+        # transformers 5 gives this class GPT-2's splitting, whatever the file says. For SmolLM2
+        # that changes how white space before a digit is merged.
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+            add_prefix_space=bool(config.get("add_prefix_space"))
+        )
     return backend
 
 
