@@ -24,6 +24,16 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+# Sharp attention makes each token depend on its context, a strong embedding keeps greedy text out
+# of loops, and a wide head gives clear winners.
+GAINS = {
+    **dict.fromkeys(["q_proj", "k_proj", "q_norm", "k_norm"], 1.5),
+    "embed_tokens": 4,
+    "o_proj": 0.5,
+    "lm_head": 2,
+    "kernel_projection": 0.3,
+}
+
 DFLASH2_SETTINGS = {
     "conv_kernel_size": 2,
     "conv_group_size": 16,
@@ -147,8 +157,11 @@ def edit_json(path, **changes):
 def _random_tensor(name, shape, generator):
     """Values large enough that a mistake in any part of the model shows in its logits."""
     noise = torch.randn(tuple(shape), generator=generator)
+    gain = GAINS.get(name.split(".")[-2], 1)
+    if name == "model.norm.weight":  # mixed signs, or a tied head would echo its input
+        return noise.sign() + 0.2 * noise
     if name.endswith("norm.weight"):
-        return 1 + 0.2 * noise
+        return gain * (1 + 0.2 * noise)
     if name.endswith(".bias"):
         return 0.2 * noise
     if name.endswith("base_kernel"):  # [side, lag, channel]: around the identity
@@ -157,15 +170,7 @@ def _random_tensor(name, shape, generator):
         return noise
     if name.endswith("codebook"):
         return 0.5 * noise
-    # Sharp attention makes each token depend on its context, and a wide head gives clear winners.
-    gains = {
-        "q_proj": 1.5,
-        "k_proj": 1.5,
-        "embed_tokens": 2,
-        "lm_head": 2,
-        "kernel_projection": 0.3,
-    }
-    return noise * gains.get(name.split(".")[-2], 1) / shape[-1] ** 0.5
+    return noise * gain / shape[-1] ** 0.5
 
 
 def _draft_shapes(config, generation):
