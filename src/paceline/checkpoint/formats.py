@@ -51,7 +51,7 @@ def quantize(weight: Tensor, quantization: Quantization) -> Blocks:
 
 def dequantize(blocks: Blocks) -> Tensor:
     """Return the float32 matrix [out, in] that the blocks stand for."""
-    weight = blocks.codes.float().unflatten(-1, (-1, BLOCK))
+    weight: Tensor = blocks.codes.float().unflatten(-1, (-1, BLOCK))
     return weight.mul_(blocks.scales.float().unsqueeze(-1)).flatten(-2)
 
 

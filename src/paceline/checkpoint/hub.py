@@ -13,7 +13,7 @@ from paceline.errors import CheckpointError
 
 logger = logging.getLogger("paceline")
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _TARGET_FILES = (layout.GENERATION_CONFIG, layout.TOKENIZER, layout.TOKENIZER_CONFIG)
 _SMALL_FILES = (
     layout.CONFIG,
@@ -80,7 +80,7 @@ def _download(hub_id: str, revision: str | None, filenames: Sequence[str]) -> Pa
         raise CheckpointError(
             f"{hub_id} has no revision {revision!r}. Give a branch, tag or commit that it has."
         ) from error
-    except (OSError, RuntimeError, errors.HTTPError) as error:
+    except Exception as error:  # the hub's two transports and the disk share no narrower type
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise CheckpointError(
             f"{hub_id} is not a folder, is not fully in the cache, and could not be downloaded "

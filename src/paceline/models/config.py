@@ -118,7 +118,7 @@ class StoredSettings(Settings):
     rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: Positive | None = None
     use_sliding_window: bool = False
-    sliding_window: Count | None = 4096
+    sliding_window: int | None = 4096
     max_window_layers: Index = 28
     layer_types: list[LayerType] | None = None
     is_causal: bool | None = None
@@ -142,7 +142,10 @@ class StoredSettings(Settings):
     @property
     def window(self) -> int | None:
         """How far a sliding layer sees."""
-        return self.sliding_window if self.use_sliding_window else None
+        window = self.sliding_window if self.use_sliding_window else None
+        if window is not None and window <= 0:
+            raise ValueError(f"sliding_window is {window}, but should be greater than 0")
+        return window
 
     def sliding_layers(self) -> list[bool]:
         """Tell for each layer whether it is of the sliding type."""

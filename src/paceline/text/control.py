@@ -64,4 +64,5 @@ class ControlGuard:
                 for token_id, token in self.tokens.items()
             ]
         )
-        return literal, {literal.token_to_id(self._alias(i)): i for i in self.tokens}
+        ids = {token.content: i for i, token in literal.get_added_tokens_decoder().items()}
+        return literal, {ids[self._alias(token_id)]: token_id for token_id in self.tokens}
