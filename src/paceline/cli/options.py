@@ -17,7 +17,8 @@ import typer
 from paceline.errors import OptionError
 
 if TYPE_CHECKING:
-    from paceline import LLM, SamplingParams
+    from paceline.llm import LLM
+    from paceline.sampling.params import SamplingParams
 
 
 def _option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -80,7 +81,7 @@ class ModelOptions:
     def load(self) -> "LLM":
         """Load the model."""
         arguments = self.llm_arguments()
-        from paceline import LLM
+        from paceline.llm import LLM
 
         return LLM(**arguments)
 
@@ -134,7 +135,7 @@ class SamplingOptions:
                     f"--logit-bias is {self.logit_bias!r}, but its keys should be token ids, "
                     'as in {"42": -5}.'
                 ) from error
-        from paceline import SamplingParams
+        from paceline.sampling.params import SamplingParams
 
         return SamplingParams(**fields)
 
