@@ -9,7 +9,9 @@ from paceline.errors import OptionError
 
 def create_backend(name: str = "auto", device: str = "auto", threads: int | None = None) -> Backend:
     if device == "auto":
-        device = "cuda" if name == "cuda" or (name != "cpu" and torch.cuda.is_available()) else "cpu"
+        device = (
+            "cuda" if name == "cuda" or (name != "cpu" and torch.cuda.is_available()) else "cpu"
+        )
     place = _find_device(device)
     if name == "reference":
         from paceline.backends.reference import ReferenceBackend

@@ -81,7 +81,9 @@ class MLP(nn.Module):
 class Attention(nn.Module):
     """Attention from the projected queries, keys and values on. A subclass projects them."""
 
-    def __init__(self, config: LayerConfig, window: int | None = None, causal: bool = False) -> None:
+    def __init__(
+        self, config: LayerConfig, window: int | None = None, causal: bool = False
+    ) -> None:
         super().__init__()
         self.window, self.causal = window, causal
         self.query_width = config.num_attention_heads * config.head_dim

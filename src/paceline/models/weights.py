@@ -1,6 +1,7 @@
 """Fills a model from a checkpoint, strictly."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import torch
@@ -47,7 +48,6 @@ class Weights(Generic[Model]):
         self,
         model: Model,
         checkpoint: Checkpoint,
-        quantization: Quantization | None,
         tied: Mapping[str, str] | None = None,
         ignored: tuple[str, ...] = (),
     ) -> None:
@@ -58,16 +58,19 @@ class Weights(Generic[Model]):
         expected = {name: shape for parts in self.layout.values() for name, shape in parts.items()}
         checkpoint.check_tensors(expected, ignored)
         self.matrices = {
-            f"{path}.weight": MatrixSource(
-                checkpoint, tuple(self.layout[f"{path}.weight"]), quantization
-            )
+            f"{path}.weight": MatrixSource(checkpoint, tuple(self.layout[f"{path}.weight"]), None)
             for path, module in model.named_modules()
             if isinstance(module, Linear)
         }
-        for source in self.matrices.values():
+
+    def set_format(self, quantization: Quantization | None, preserve_range: bool = True) -> None:
+        for name, source in self.matrices.items():
+            self.matrices[name] = replace(
+                source, quantization=quantization, preserve_range=preserve_range
+            )
             if quantization and source.shape[1] % BLOCK:
                 raise OptionError(
-                    f"{checkpoint.name}: {quantization} needs rows that are a multiple of {BLOCK} "
+                    f"{self.checkpoint.name}: {quantization} needs rows that are a multiple of {BLOCK} "
                     f"long, and those of {source.names[0]} are {source.shape[1]}. "
                     "Load this model without quantization."
                 )
@@ -97,18 +100,19 @@ class Weights(Generic[Model]):
         return self.model.to(backend.device)
 
 
-def decoder_weights(checkpoint: Checkpoint, quantization: Quantization | None) -> Weights[Decoder]:
+def decoder_weights(checkpoint: Checkpoint) -> Weights[Decoder]:
     config = DecoderConfig.parse(checkpoint.config, checkpoint.name)
     with torch.device("meta"):
         model = Decoder(config)
     ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # older exports; it follows the config
     if config.tie_word_embeddings and HEAD not in checkpoint.tensors:
-        return Weights(model, checkpoint, quantization, {HEAD: EMBEDDING}, ignored)
-    return Weights(model, checkpoint, quantization, ignored=ignored)
+        return Weights(model, checkpoint, {HEAD: EMBEDDING}, ignored)
+    return Weights(model, checkpoint, ignored=ignored)
 
 
-def dflash_weights(checkpoint: Checkpoint, quantization: Quantization | None) -> Weights[DFlash]:
+def dflash_weights(checkpoint: Checkpoint, target: DecoderConfig) -> Weights[DFlash]:
     config = DFlashConfig.parse(checkpoint.config, checkpoint.name)
+    config.check_fits(target, checkpoint.name)
     with torch.device("meta"):
         model = DFlash(config)
-    return Weights(model, checkpoint, quantization)
+    return Weights(model, checkpoint)

@@ -28,7 +28,7 @@ _INT, _INTS = types.int64, types.CPointer(types.int64)
 _FLOATS = types.CPointer(types.float32)
 
 # `rows` is an address; `tiles` that of the tile kernels' addresses, by row count less one.
-MATMUL = _record("rows tiles tile_rows blocks block_bytes x x_stride out_stride residual_stride")
+MATMUL = _record("rows tiles tile_rows blocks block_bytes x row_bytes out_stride residual_stride")
 
 
 @_driver(MATMUL, _INT, _INT, _INT, _INT)
@@ -38,14 +38,13 @@ def matmul_panel(job: Any, weights: int, out: int, bias: int, residual: int) -> 
     # With several passes over this panel, each fetches its share of the next, so that memory
     # stays busy throughout.
     ahead = weights + (PREFETCH_BYTES if passes == 1 else job.blocks * job.block_bytes)
-    row = 0
     for index in range(passes):
-        count = (rows - row) // (passes - index)
+        row = index * rows // passes
+        count = (index + 1) * rows // passes - row
         arguments = (
             weights,
             job.blocks,
-            job.x + row * job.x_stride,
-            job.x_stride,
+            job.x + row * job.row_bytes,
             out + row * job.out_stride,
             job.out_stride,
             bias,
@@ -55,7 +54,6 @@ def matmul_panel(job: Any, weights: int, out: int, bias: int, residual: int) -> 
             job.block_bytes // passes,
         )
         call(pointer(job.tiles, np.int64)[count - 1], arguments)
-        row += count
 
 
 # `runs` holds (first row, rows) for `run_count` runs of rows, each within one sequence. An item is

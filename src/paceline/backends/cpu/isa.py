@@ -30,8 +30,8 @@ class Isa:
 _AVX2_FEATURES = ("avx2", "fma", "f16c")
 _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512vl", "avx512vnni")
 
-AVX512 = Isa("avx512", 16, 8, "vnni", True, _AVX512_FEATURES)
-AVX2 = Isa("avx2", 8, 6, "pmadd", True, _AVX2_FEATURES)
+AVX512 = Isa("avx512", 16, 12, "vnni", True, _AVX512_FEATURES)
+AVX2 = Isa("avx2", 8, 5, "pmadd", True, _AVX2_FEATURES)
 NEON = Isa("neon", 4, 8, "sdot", True, ("neon", "dotprod"))
 PORTABLE = Isa("portable", 4, 4, "generic", False, ())
 ALL = (AVX512, AVX2, NEON, PORTABLE)  # fastest first

@@ -4,7 +4,8 @@ A matrix is cut into panels of `isa.panel` outputs, each one contiguous run of b
 A block holds a 16-bit scale for each output (except in float32), then the codes, ordered so that a
 vector load gives every lane a few inputs of its own output: [input group, output, input in group].
 
-A row of inputs is encoded once for all panels: a header with the row's scale, then its blocks.
+Inputs are encoded once for all panels. The rows are split evenly into tiles of `isa.tile_rows` or
+fewer, and a tile is [1 + blocks, row, record]: first each row's scale, then its blocks.
 """
 
 from dataclasses import dataclass
@@ -18,9 +19,7 @@ from paceline.checkpoint.formats import BLOCK, Quantization
 Codes = Literal["float32", "int16", "q8_0", "q4_0"]
 Inputs = Literal["float32", "int16", "int8"]
 
-ROW_HEADER_BYTES = 64
 _CODE_BITS = {"float32": 32, "int16": 16, "q8_0": 8, "q4_0": 4}
-_INPUT_BLOCK_BYTES = {"float32": 4 * BLOCK, "int16": 2 * BLOCK, "int8": BLOCK + 8}
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,9 @@ class Layout:
         return self.scale_bytes + self.isa.panel * BLOCK * _CODE_BITS[self.codes] // 8
 
     @property
-    def input_block_bytes(self) -> int:
-        return _INPUT_BLOCK_BYTES[self.inputs]
+    def record_bytes(self) -> int:
+        """Whole cache lines, since different threads encode neighbouring rows."""
+        return 4 * BLOCK if self.inputs == "float32" else 2 * BLOCK
 
     def packed_shape(self, outputs: int, inputs: int) -> tuple[int, int, int]:
         """[panels, blocks, bytes]"""

@@ -57,6 +57,13 @@ class Activations:
         self.rows = rows
         self.free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self.counts: dict[int, int] = {}  # by buffer: the address of its number of rows
+        self.scratches: dict[int, np.ndarray] = {}
+
+    def scratch(self, row_bytes: int) -> int:
+        """The address of room that one stage fills and the next has done with."""
+        if row_bytes not in self.scratches:
+            self.scratches[row_bytes] = aligned_bytes(self.rows * row_bytes)
+        return int(self.scratches[row_bytes].ctypes.data)
 
     def new(self, count: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = width * dtype.itemsize

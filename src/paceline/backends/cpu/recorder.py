@@ -13,7 +13,6 @@ from paceline.backends.batch import PAGE_SIZE, Batch
 from paceline.backends.cpu import drivers
 from paceline.backends.cpu.compiler import Compiler, Generator
 from paceline.backends.cpu.kernels import attention, matmul, rows
-from paceline.backends.cpu.layouts import ROW_HEADER_BYTES
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.backends.cpu.packing import PackedMatrix
 from paceline.backends.cpu.program import Activations, BatchBuffers
@@ -21,6 +20,7 @@ from paceline.backends.cpu.team import Argument, Call, Stage
 
 # A tensor stands for its item's row, a float for its bits, and None for the address 0.
 Given = Tensor | Argument | int | float | None
+_ITEM = Argument(0, per_item=1)
 
 
 def _bits(number: float) -> int:
@@ -76,19 +76,20 @@ class Recorder:
         residual: Tensor | None = None,
     ) -> Tensor:
         layout, (panels, blocks, block_bytes) = weight.layout, weight.data.shape
-        encoded = self._like(x, ROW_HEADER_BYTES + blocks * layout.input_block_bytes, torch.uint8)
+        count, row_bytes = self.activations.count_of(x), (1 + blocks) * layout.record_bytes
+        encoded = self.activations.scratch(row_bytes)
         encode = self.compiler.address(matmul.encode_inputs, layout=layout, width=x.shape[1])
-        self._each_row(encoded, encode, x, encoded)
+        self._each_row(x, encode, x, _ITEM, count, encoded)
         out = self._like(x, weight.outputs)
         job = self._job(
             drivers.MATMUL,
-            rows=self.activations.count_of(x),
+            rows=count,
             tiles=self._tiles(matmul.tile, layout=layout),
             tile_rows=layout.isa.tile_rows,
             blocks=blocks,
             block_bytes=block_bytes,
-            x=encoded.data_ptr(),
-            x_stride=_stride(encoded),
+            x=encoded,
+            row_bytes=row_bytes,
             out_stride=_stride(out),
             residual_stride=0 if residual is None else _stride(residual),
         )
@@ -183,8 +184,8 @@ class Recorder:
             score_tiles=self._tiles(attention.score_tile, head_dim=head_dim),
             mix_tiles=self._tiles(attention.mix_tile, head_dim=head_dim),
         )
-        item, count = Argument(0, 1), self.batch.run_count
-        self._stage(count, heads * parts, drivers.attend.address, job, item, self.scratch)
+        count = self.batch.run_count
+        self._stage(count, heads * parts, drivers.attend.address, job, _ITEM, self.scratch)
         return out
 
     def dynamic_conv(

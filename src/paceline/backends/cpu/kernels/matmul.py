@@ -8,8 +8,18 @@ from collections.abc import Iterator
 
 from paceline.backends.cpu.kernels import arithmetic
 from paceline.backends.cpu.kernels.arithmetic import fma, round_to_int
-from paceline.backends.cpu.kernels.emitter import F32, I8, I16, I32, Emitter, Value, Variable, vector
-from paceline.backends.cpu.layouts import ROW_HEADER_BYTES, Layout
+from paceline.backends.cpu.kernels.emitter import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Emitter,
+    Value,
+    Variable,
+    vector,
+)
+from paceline.backends.cpu.layouts import Layout
 from paceline.checkpoint.formats import BLOCK
 
 # An input block's Euclidean length is held to this, and a block of int16 weights' to twice it,
@@ -19,15 +29,23 @@ _SUBSCALE_STEPS = 32000.0  # an int8 block's scale is a 16-bit multiple of its r
 _TINY = 1e-30
 
 
-def encode_inputs(e: Emitter, x: Value, out: Value, *, layout: Layout, width: int) -> None:
-    """Encodes one row."""
+def encode_inputs(
+    e: Emitter, x: Value, row: Value, row_count: Value, tiles: Value, *, layout: Layout, width: int
+) -> None:
+    """Encodes one row into its place in `tiles`."""
+    rows = e.load(row_count, I64)
+    passes = (rows + (e.isa.tile_rows - 1)) / e.isa.tile_rows
+    own = ((row + 1) * passes - 1) / rows
+    first = own * rows / passes
+    step = ((own + 1) * rows / passes - first) * layout.record_bytes
+    out = tiles + (first * -(-width // BLOCK) + row) * layout.record_bytes
 
     def blocks() -> Iterator[tuple[Value, Value]]:
         for index, lanes in e.chunks(width, BLOCK):
             values = e.load(x + index * 4, F32, lanes)
             if lanes < BLOCK:
                 values = values.pick([min(i, lanes) for i in range(BLOCK)], values.like(0.0))
-            yield values, out + ROW_HEADER_BYTES + (index / BLOCK) * layout.input_block_bytes
+            yield values, out + (index / BLOCK + 1) * step
 
     if layout.inputs == "float32":
         e.store(out, e.constant(F32, 1.0))
@@ -82,7 +100,6 @@ def tile(
     weights: Value,
     blocks: Value,
     x: Value,
-    x_stride: Value,
     out: Value,
     out_stride: Value,
     bias: Value,
@@ -98,52 +115,67 @@ def tile(
     lanes = e.isa.lanes
     zero = e.constant(vector(F32, lanes), 0.0)
     totals = [[Variable(zero), Variable(zero)] for _ in range(rows)]
-    starts = [x + x_stride * row for row in range(rows)]
+    places = [row * layout.record_bytes for row in range(rows)]
     with e.loop(0, blocks) as index:
         block = weights + index * layout.block_bytes
-        offset = index * layout.input_block_bytes + ROW_HEADER_BYTES
-        inputs = [start + offset for start in starts]
-        e.prefetch(prefetch + index * prefetch_step, layout.block_bytes)
-        if layout.codes == "float32":
-            _float_block(e, block, inputs, totals)
-        else:
-            _integer_block(e, layout, block, inputs, totals)
+        records = x + (index + 1) * (rows * layout.record_bytes)
+        inputs = [records + place for place in places]
+        ahead = prefetch + index * prefetch_step
+        add_block = _float_block if layout.codes == "float32" else _integer_block
+        add_block(layout, block, inputs, totals, ahead)
     for row, pair in enumerate(totals):
         for half, total in enumerate(pair):
             at = 4 * lanes * half
-            result = fma(total.value, e.load(starts[row], F32), e.load(bias + at, F32, lanes))
+            result = fma(total.value, e.load(x + places[row], F32), e.load(bias + at, F32, lanes))
             result += e.load(residual + residual_stride * row + at, F32, lanes)
             e.store(out + out_stride * row + at, result)
 
 
+def _steps(layout: Layout, ahead: Value) -> Iterator[int]:
+    """A block's input groups, with the prefetches for a later block spread between them."""
+    steps, lines = BLOCK // layout.group, -(-layout.block_bytes // 64)
+    for k in range(steps):
+        first, last = k * lines // steps, (k + 1) * lines // steps
+        ahead.emitter.prefetch(ahead + 64 * first, 64 * (last - first))
+        yield k
+
+
 def _float_block(
-    e: Emitter, block: Value, inputs: list[Value], totals: list[list[Variable]]
+    layout: Layout,
+    block: Value,
+    inputs: list[Value],
+    totals: list[list[Variable]],
+    ahead: Value,
 ) -> None:
-    lanes = e.isa.lanes
-    with e.loop(0, BLOCK) as k:
-        pair = [e.load(block + (k * 2 + half) * (4 * lanes), F32, lanes) for half in (0, 1)]
+    e, lanes = block.emitter, layout.isa.lanes
+    for k in _steps(layout, ahead):
+        columns = [e.load(block + 4 * lanes * (2 * k + half), F32, lanes) for half in (0, 1)]
         for address, row_totals in zip(inputs, totals, strict=True):
-            value = e.load(address + k * 4, F32).splat(lanes)
-            for weights, total in zip(pair, row_totals, strict=True):
-                total.value = fma(weights, value, total.value)
+            value = e.load(address + 4 * k, F32).splat(lanes)
+            for weights, total in zip(columns, row_totals, strict=True):
+                total.value = arithmetic.pin(fma(weights, value, total.value))
 
 
 def _integer_block(
-    e: Emitter, layout: Layout, block: Value, inputs: list[Value], totals: list[list[Variable]]
+    layout: Layout,
+    block: Value,
+    inputs: list[Value],
+    totals: list[list[Variable]],
+    ahead: Value,
 ) -> None:
-    lanes = e.isa.lanes
+    e, lanes = block.emitter, layout.isa.lanes
     in_bytes = layout.inputs == "int8"
     sums: list[list[Value | None]] = [[None, None] for _ in inputs]
-    for k in range(BLOCK // layout.group):
-        pair = [_codes(e, layout, block + layout.scale_bytes, k, half) for half in (0, 1)]
+    for k in _steps(layout, ahead):
+        columns = [_codes(e, layout, block + layout.scale_bytes, k, half) for half in (0, 1)]
         for address, row_sums in zip(inputs, sums, strict=True):
             values = arithmetic.broadcast_word(e, address + 4 * k, I8 if in_bytes else I16)
-            for half, codes in enumerate(pair):
+            for index, codes in enumerate(columns):
                 if in_bytes:
-                    so_far = row_sums[half] or e.load(address + BLOCK, I32).splat(lanes)
-                    row_sums[half] = arithmetic.dot_bytes(so_far, codes, values)
+                    so_far = row_sums[index] or e.load(address + BLOCK, I32).splat(lanes)
+                    row_sums[index] = arithmetic.dot_bytes(so_far, codes, values)
                 else:
-                    row_sums[half] = arithmetic.dot_shorts(row_sums[half], codes, values)
+                    row_sums[index] = arithmetic.dot_shorts(row_sums[index], codes, values)
     widen = arithmetic.from_bfloat16 if layout.codes == "int16" else arithmetic.from_float16
     scales = [widen(e.load(block + 2 * lanes * half, I16, lanes)) for half in (0, 1)]
     for address, row_sums, row_totals in zip(inputs, sums, totals, strict=True):

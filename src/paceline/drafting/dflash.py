@@ -1,0 +1,91 @@
+"""Drafts with DFlash: one pass scores a whole block, and every later question is a look-up."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from paceline.backends.base import Backend, Limits, Ops
+from paceline.backends.batch import Batch, Span
+from paceline.drafting.base import FiniteCheck, Guesses
+from paceline.drafting.tree import Node, Subject
+from paceline.models.dflash import DFlash
+from paceline.models.head import CandidateHead
+from paceline.sampling.filters import Scores
+
+
+class _Block(NamedTuple):
+    candidates: np.ndarray  # [depth, K]
+    scores: np.ndarray  # [depth, predecessors, K]; one predecessor in the first generation
+
+
+class DFlashDrafter:
+    def __init__(
+        self,
+        name: str,
+        model: DFlash,
+        embedding: Tensor,
+        head: CandidateHead,
+        backend: Backend,
+        cache: Tensor,
+        limits: Limits,
+        depth: int,
+    ) -> None:
+        self.model, self.cache, self.limits, self.depth = model, cache, limits, depth
+        self.tap_layers = model.config.target_layer_ids
+        self.finite = FiniteCheck(name)
+        self.blocks: dict[Subject, _Block] = {}
+        self.program = backend.compile(
+            lambda ops: model.lattice(ops, model(ops, embedding, cache), head), limits
+        )
+
+    def write_context(self, ops: Ops, taps: Sequence[Tensor]) -> None:
+        """Part of every step of the target, so the context is whole even while drafting pauses."""
+        self.model.write_context(ops, taps, self.cache)
+
+    def rows_needed(self, node: Node) -> int | None:
+        if node.parent is None:
+            return 1 + min(self.depth, node.subject.room)
+        return None if self._row(node) is None else 0
+
+    def guess(self, nodes: Sequence[Node]) -> list[Guesses | None]:
+        subjects = [node.subject for node in nodes if node.parent is None]
+        at_a_time = self.limits.rows // (self.depth + 1)
+        for first in range(0, len(subjects), at_a_time):
+            self._run(subjects[first : first + at_a_time])
+        return [None if (row := self._row(node)) is None else Guesses(row) for node in nodes]
+
+    def read_prompt(self, subject: Subject) -> None:
+        pass  # the target's own steps have written the context
+
+    def forget(self, subject: Subject) -> None:
+        self.blocks.pop(subject, None)
+
+    def _run(self, subjects: Sequence[Subject]) -> None:
+        spans = []
+        for subject in subjects:
+            masks = [self.model.config.mask_token_id] * min(self.depth, subject.room)
+            anchor = len(subject.tokens) - 1
+            spans.append(Span.block(subject.pages, anchor, [subject.tokens[anchor], *masks]))
+        candidates, scores = (part.numpy(force=True).copy() for part in self.program(Batch(spans)))
+        scores = scores.reshape(len(candidates), -1, candidates.shape[1])
+        first = 0
+        for subject, span in zip(subjects, spans, strict=True):
+            rows = slice(first, first := first + len(span.outputs))
+            self.forget(subject)
+            if self.finite.passes(scores[rows]):
+                self.blocks[subject] = _Block(candidates[rows], scores[rows])
+
+    def _row(self, node: Node) -> Scores | None:
+        """The lattice's scores after this node, if it is on the lattice."""
+        block = self.blocks.get(node.subject)
+        if block is None or node.depth >= len(block.candidates):
+            return None
+        predecessor = 0
+        if node.depth and block.scores.shape[1] > 1:
+            earlier = block.candidates[node.depth - 1].tolist()
+            if node.token not in earlier:
+                return None
+            predecessor = earlier.index(node.token)
+        return Scores(block.candidates[node.depth], block.scores[node.depth, predecessor])

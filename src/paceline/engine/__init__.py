@@ -1,0 +1,1 @@
+"""The step loop, and what it needs: sequences, pages, a scheduler and a planner."""

@@ -1,0 +1,1 @@
+"""Chooses, each round, the guesses that give the most tokens a second."""

@@ -1,0 +1,68 @@
+"""What a pass of a model costs, learned from the passes that are made anyway.
+
+    seconds = scale * (1 + the slopes of the rows after the first + what reading the keys costs)
+
+A Kalman filter tracks it in logarithms. The scale moves quickly, with the machine's load. The rest
+moves slowly and drifts back to a hopeful prior, so that sizes left untried get tried again.
+"""
+
+import math
+
+import numpy as np
+
+_KNOTS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 24, 32, 48, 64, 128, 4096)  # rows
+_PRIOR_SLOPE, _SLOPE_SPREAD = 0.03, 0.12  # of a one-row pass, for each further row
+_PRIOR_KEY_COSTS, _KEY_SPREADS = (0.1, 0.02), (0.1, 0.04)  # for 1,000 keys: read, and for each row
+_NOISE, _SCALE_DRIFT, _REVERSION = 0.06, 0.015, 0.001
+_OUTLIER = 2.5  # standard deviations
+
+
+class CostModel:
+    def __init__(self, most_rows: int) -> None:
+        starts, lengths = np.array(_KNOTS[:-1]), np.diff(_KNOTS)
+        self.rows = np.arange(most_rows + 1)
+        self.basis = np.clip(self.rows[:, None] - starts, 0, lengths).astype(float)
+        # The state: log scale, the two key costs, the slopes. Neighbouring slopes are alike.
+        self.prior = np.array([0.0, *_PRIOR_KEY_COSTS, *[_PRIOR_SLOPE] * len(starts)])
+        self.prior_spread = np.diag([0.0, *np.square(_KEY_SPREADS), *[0.0] * len(starts)])
+        distances = np.abs(np.log(starts)[:, None] - np.log(starts))
+        self.prior_spread[3:, 3:] = _SLOPE_SPREAD**2 * np.exp(-distances / 1.5)
+        self.state, self.spread = self.prior.copy(), self.prior_spread.copy()
+        self.most_rows_seen = 0
+        self.last_surprise = 0.0
+
+    def curve(self, sequences: int, context: float) -> np.ndarray:
+        """Seconds by number of rows, for sequences that hold `context` tokens on average."""
+        read, each_row = np.maximum(self.state[1:3], 0) * (context / 1000)
+        shape = self.basis @ np.maximum(self.state[3:], 0) + self.rows * each_row
+        return np.multiply(shape + (1 + sequences * read), math.exp(self.state[0]))
+
+    def observe(self, rows: int, sequences: int, context: float, seconds: float) -> None:
+        if seconds <= 0 or rows >= len(self.rows):
+            return
+        keys = context / 1000
+        slope = np.concatenate([[0.0, sequences * keys, rows * keys], self.basis[rows]])
+        shape = 1 + slope @ self.state
+        slope /= shape
+        slope[0] = 1
+        surprise = math.log(seconds / shape) - self.state[0]
+        if not self.most_rows_seen:
+            self.state[0], self.spread[0, 0] = surprise, 1.0
+            surprise = 0.0
+        self.most_rows_seen = max(self.most_rows_seen, rows)
+
+        # One wild timing is a hiccup, and counts for little. Two alike mean the machine changed.
+        limit = _OUTLIER * math.sqrt(slope @ self.spread @ slope + _NOISE**2)
+        wild = surprise if abs(surprise) > limit else 0.0
+        if wild * self.last_surprise > 0:
+            self.spread[0, 0] += min(wild**2, self.last_surprise**2)
+        self.last_surprise = wild
+        shared = self.spread @ slope
+        variance = max(slope @ shared + _NOISE**2, (surprise / _OUTLIER) ** 2)
+        self.state += shared * (surprise / variance)
+        self.spread -= np.outer(shared, shared / variance)
+
+        self.state[1:] = np.maximum(self.state[1:], 0) * (1 - _REVERSION)
+        self.state += _REVERSION * self.prior
+        self.spread += 2 * _REVERSION * (self.prior_spread - self.spread)
+        self.spread[0, 0] += _SCALE_DRIFT**2

@@ -1,0 +1,161 @@
+"""Decides when a pass of the draft is worth its time, and tests a paused draft now and then."""
+
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Items
+
+from paceline.drafting.base import Drafter, Guesses
+from paceline.engine.planner.candidates import Candidate, Market
+from paceline.engine.planner.costs import CostModel
+from paceline.engine.planner.odds import is_drafts_own
+from paceline.engine.sequence import Sequence
+
+_HOPEFUL_REACHES = (0.7, 0.45, 0.3, 0.2, 0.14, 0.1, 0.08, 0.06)  # of a good draft's best nodes
+_PROBE_SHARE = 0.012  # of the time, spent on a draft that does not seem to pay
+_CATCH_UP_ROUNDS = 48  # over which catching up is expected to repay itself
+_USEFUL_DRAFT = 0.3  # the odds of its best guess, above which it reads a prompt early
+# How fast running means move: a sequence's, all sequences', and a paused sequence's towards those.
+_OWN_STEP, _USUAL_STEP, _IDLE_STEP = 0.12, 0.03, 0.03
+
+
+class DraftPacer:
+    def __init__(self, draft: Drafter, step_rows: int, clock: Callable[[], float]) -> None:
+        self.draft, self.clock = draft, clock
+        self.costs = CostModel(step_rows)
+        self.usual_reaches = list(_HOPEFUL_REACHES)
+        self.usual_rows = self.usual_passes = 1.0  # of a root's pass; in a round
+        self.passes = 0  # in this round
+        self.savings = 0.0  # seconds that probes may spend
+        self.probe: tuple[Candidate, float] | None = None  # this round's, and its price
+
+    def read_prompt(self, sequence: Sequence) -> None:
+        if self.usual_reaches[0] > _USEFUL_DRAFT:
+            self.draft.read_prompt(sequence)
+
+    def ask(
+        self, frontier: Items[Candidate], chosen: Items[Candidate], market: Market, context: float
+    ) -> Iterator[tuple[Candidate, Guesses]]:
+        """The draft's answers for the nodes that merit them. `chosen` are the best nodes so far."""
+        needs = {
+            node: rows
+            for node in frontier
+            if node.parent is None or (isinstance(node.parent, Candidate) and node.parent.drafted)
+            if (rows := self.draft.rows_needed(node)) is not None
+        }
+        costly = {node: rows for node, rows in needs.items() if rows}
+        paid = self._worth_asking(costly, [n.reach for n in chosen], market, context)
+        asked = [node for node in needs if node not in costly] + paid
+        if not asked:
+            return
+        started = self.clock()
+        answers = self.draft.guess(asked)
+        if paid:
+            self.passes += 1
+            rows = sum(costly[node] for node in paid)
+            self.costs.observe(rows, len(paid), context, self.clock() - started)
+            if paid[0].parent is None:
+                own_rows = min(rows / len(paid), 2 * self.usual_rows)  # catching up aside
+                self.usual_rows += _OWN_STEP * (own_rows - self.usual_rows)
+        for node, guesses in zip(asked, answers, strict=True):
+            node.drafted = True
+            if guesses:
+                yield node, guesses
+
+    def end_round(self, roots: Items[Candidate], nodes: Items[Candidate]) -> None:
+        """`nodes` are all that were grown, likeliest first."""
+        reaches: dict[Sequence, list[float]] = {root.sequence: [] for root in roots}
+        for node in nodes:
+            if is_drafts_own(node.features):
+                reaches[node.sequence].append(node.reach)
+        for root in roots:
+            record = root.record
+            if root.drafted:
+                found = reaches[root.sequence] + [0.0] * len(_HOPEFUL_REACHES)
+                _move(record.reaches, found, 0.5 if record.idle_rounds else _OWN_STEP)
+                _move(self.usual_reaches, found, _USUAL_STEP)
+                record.idle_rounds = 0
+            else:
+                _move(record.reaches, self.usual_reaches, _IDLE_STEP)
+                record.draft_bias.age()
+                record.idle_rounds += 1
+        if self.passes:
+            self.usual_passes += _OWN_STEP * (self.passes - self.usual_passes)
+        self.passes = 0
+
+    def earn(self, seconds: float) -> None:
+        """After a round. A probe that guessed right is refunded, and so is soon repeated."""
+        self.savings += _PROBE_SHARE * seconds
+        if self.probe:
+            (root, price), self.probe = self.probe, None
+            own = [child for child in root.children or () if is_drafts_own(child.features)]
+            if own and own[0].token == root.sequence.tokens[root.record.length]:
+                self.savings += price
+
+    def _worth_asking(
+        self, needs: dict[Candidate, int], reaches: list[float], market: Market, context: float
+    ) -> list[Candidate]:
+        if not needs or not self.costs.most_rows_seen:  # the first pass is made to be timed
+            return list(needs)[:1]
+        if next(iter(needs)).parent is not None:  # one more level: each node's best child
+            nodes, gain = _gain({n: n.record.reaches[:1] for n in needs}, reaches, market)
+            seconds = self._seconds(len(nodes), len(nodes), context)
+            return nodes if gain > market.rate * seconds else []
+
+        nodes, gain = _gain({root: root.record.reaches for root in needs}, reaches, market)
+        seconds, catch_up = self._round_seconds({root: needs[root] for root in nodes}, context)
+        if gain > market.rate * (seconds + catch_up / _CATCH_UP_ROUNDS):
+            self.savings = min(self.savings, 2 * seconds)
+        else:
+            nodes = []
+        return nodes + self._probe({n: needs[n] for n in needs if n not in nodes}, market, context)
+
+    def _probe(
+        self, paused: dict[Candidate, int], market: Market, context: float
+    ) -> list[Candidate]:
+        if not paused:
+            return []
+        root = max(paused, key=lambda root: root.record.idle_rounds)
+        seconds, catch_up = self._round_seconds({root: paused[root]}, context)
+        if self.savings < seconds + catch_up:
+            return []
+        if _gain({root: _HOPEFUL_REACHES}, [], market)[1] <= market.rate * seconds:
+            return []  # not even a good draft would pay now
+        self.savings = min(self.savings - seconds - catch_up, seconds)
+        self.probe = root, seconds
+        return [root]
+
+    def _round_seconds(self, needs: dict[Candidate, int], context: float) -> tuple[float, float]:
+        """A usual round's drafting for these roots, and what they need beyond it to catch up."""
+        count = len(needs)
+        first = self._seconds(round(self.usual_rows * count), count, context)
+        later = self._seconds(count, count, context) * (self.usual_passes - 1)
+        return first + later, max(0.0, self._seconds(sum(needs.values()), count, context) - first)
+
+    def _seconds(self, rows: int, sequences: int, context: float) -> float:
+        curve = self.costs.curve(sequences, context)
+        most = len(curve) - 1
+        return float(curve[min(rows, most)]) * max(1.0, rows / most)
+
+
+def _gain(
+    hopes: dict[Candidate, Items[float]], reaches: list[float], market: Market
+) -> tuple[list[Candidate], float]:
+    """The nodes whose hoped-for descendants would be verified, and the profit that they add.
+
+    A node's children so far are lookup's. The draft can add only where those are wrong.
+    """
+    without, hoped, best = list(reaches), list(reaches), {}
+    for node, own in hopes.items():
+        covered = sum(child.reach for child in node.children or ()) / node.reach
+        chain = [node.reach * covered ** (level + 1) for level in range(len(own))]
+        better = [a + node.reach * (1 - covered) * b for a, b in zip(chain, own, strict=True)]
+        without += chain
+        hoped += better
+        best[node] = better[0]
+    hoped.sort(reverse=True)
+    count, profit = market.best(hoped)
+    nodes = [node for node, reach in best.items() if count and reach >= hoped[count - 1]]
+    return nodes, profit - market.best(sorted(without, reverse=True))[1]
+
+
+def _move(means: list[float], values: Items[float], step: float) -> None:
+    means[:] = [mean + step * (value - mean) for mean, value in zip(means, values, strict=False)]

@@ -1,0 +1,153 @@
+"""The planner. It grows every sequence's tree a level at a time, and keeps the nodes that pay.
+
+Time is priced in tokens, at the rate that the engine has lately achieved. A node is worth its
+`reach`, the odds that it and all its ancestors are right, and costs a row of the target's step.
+A draft's pass is made only when the nodes that it can be expected to add outweigh its own time.
+"""
+
+import time
+from collections.abc import Callable
+from collections.abc import Sequence as Items
+from typing import NamedTuple
+
+from paceline.backends.batch import MAX_TREE_NODES
+from paceline.drafting.base import Drafter, Guesses
+from paceline.drafting.tree import Tree
+from paceline.engine.planner.candidates import Candidate, Market, Record
+from paceline.engine.planner.costs import CostModel
+from paceline.engine.planner.odds import Features, Odds, draft_features, lookup_features
+from paceline.engine.planner.pacing import DraftPacer
+from paceline.engine.sequence import Sequence
+from paceline.engine.speculation import Proposal
+
+_RATE_MEMORY = 0.92  # by round
+
+
+class _Round(NamedTuple):
+    roots: list[Candidate]
+    rows: int
+    prompt_rows: int
+    context: float  # tokens in a sequence, on average
+    plain_seconds: float
+    started: float
+
+
+class Planner:
+    lookahead = MAX_TREE_NODES
+    reserved_rows = 1
+
+    def __init__(
+        self,
+        draft: Drafter | None,
+        lookup: Drafter | None,
+        step_rows: int,
+        coupled: bool = True,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.lookup, self.step_rows, self.coupled, self.clock = lookup, step_rows, coupled, clock
+        self.pacer = DraftPacer(draft, step_rows, clock) if draft else None
+        self.drafters = [drafter for drafter in (draft, lookup) if drafter]
+        self.costs = CostModel(step_rows)
+        self.odds = Odds()
+        self.records: dict[Sequence, Record] = {}
+        # Running means: tokens for each sequence in a round, and its time in plain steps.
+        self.recent_tokens = self.recent_time = 1.0
+        self.round: _Round | None = None
+
+    def read_prompt(self, sequence: Sequence) -> None:
+        if self.lookup:
+            self.lookup.read_prompt(sequence)
+        if self.pacer:
+            self.pacer.read_prompt(sequence)
+
+    def propose(self, sequences: Items[Sequence], prompt_rows: int) -> list[Proposal]:
+        self.round = None
+        if not sequences:
+            return []
+        started = self.clock()
+        roots = [self._root(sequence) for sequence in sequences]
+        context = sum(root.record.length for root in roots) / len(roots)
+        base = len(roots) + prompt_rows
+        # Go at most twice as wide as has been timed: the first round is a plain one.
+        widest = min(
+            self.step_rows, 2 * self.costs.most_rows_seen + 2, base + MAX_TREE_NODES * len(roots)
+        )
+        if not self.costs.most_rows_seen or widest < base:
+            widest = base
+        seconds = self.costs.curve(len(roots), context)[base : widest + 1]
+        speed_up = max(1.0, self.recent_tokens / self.recent_time)
+        market = Market(seconds, rate=speed_up * len(roots) / seconds[0])
+
+        chosen = self._grow(roots, market, context) if widest > base else []
+        trees = {root.subject: Tree(root) for root in roots}
+        for node in chosen:
+            tree = trees[node.subject]
+            if node.parent in tree.rows and len(tree.nodes) < MAX_TREE_NODES:
+                tree.add(node)
+        rows = sum(len(tree.nodes) for tree in trees.values())
+        self.round = _Round(roots, rows, prompt_rows, context, seconds[0], started)
+        return [Proposal(tree) for tree in trees.values()]
+
+    def learn(self, step_seconds: float) -> None:
+        if self.round is None:
+            return
+        roots, rows, prompt_rows, context, plain_seconds, started = self.round
+        tokens = sum(self._score_guesses(root) for root in roots)
+        if prompt_rows:  # such rows skip the head, and see other keys
+            return
+        elapsed = self.clock() - started
+        if self.costs.most_rows_seen:
+            self.recent_tokens += (1 - _RATE_MEMORY) * (tokens / len(roots) - self.recent_tokens)
+            self.recent_time += (1 - _RATE_MEMORY) * (elapsed / plain_seconds - self.recent_time)
+        self.costs.observe(rows, len(roots), context, step_seconds)
+        if self.pacer:
+            self.pacer.earn(elapsed)
+
+    def forget(self, sequence: Sequence) -> None:
+        self.records.pop(sequence, None)
+        for drafter in self.drafters:
+            drafter.forget(sequence)
+
+    def _root(self, sequence: Sequence) -> Candidate:
+        if sequence not in self.records:
+            self.records[sequence] = Record(self.pacer.usual_reaches if self.pacer else ())
+        record = self.records[sequence]
+        record.length = len(sequence.tokens)
+        return Candidate(sequence, record, sequence.tokens[-1])
+
+    def _grow(self, roots: list[Candidate], market: Market, context: float) -> list[Candidate]:
+        """The nodes to verify, likeliest first, and so each after its parent."""
+        nodes: list[Candidate] = []
+        chosen: list[Candidate] = []
+        frontier = roots
+        while frontier := [n for n in frontier if n.can_branch]:
+            found = self.lookup.guess(frontier) if self.lookup else [None] * len(frontier)
+            features = {}
+            for node, guesses in zip(frontier, found, strict=True):
+                features[node] = lookup_features(guesses, node.depth)
+                node.branch(features[node], self.odds.lookup_alone, node.record.lookup_bias)
+            if self.pacer:
+                for node, guesses in self.pacer.ask(frontier, chosen, market, context):
+                    self._add_draft(node, guesses, features[node])
+            nodes += [child for node in frontier for child in node.children or ()]
+            nodes.sort(key=lambda node: -node.reach)
+            frontier = chosen = nodes[: market.best([node.reach for node in nodes])[0]]
+        if self.pacer:
+            self.pacer.end_round(roots, nodes)
+        return chosen
+
+    def _add_draft(self, node: Candidate, guesses: Guesses, lookup: dict[int, Features]) -> None:
+        scores = guesses.scores
+        if self.coupled:
+            scores = node.sequence.sampler.anticipate(scores, node.depth)
+        node.branch(draft_features(scores, lookup), self.odds.with_draft, node.record.draft_bias)
+
+    def _score_guesses(self, root: Candidate) -> int:
+        """Learns from every guess whose parent came true, verified or not. Counts new tokens."""
+        tokens = root.sequence.tokens[root.record.length :]
+        node: Candidate | None = root
+        for token in tokens:
+            if node is None:
+                break
+            node = node.settle(token)
+        return len(tokens)

@@ -1,0 +1,75 @@
+"""Runs the target model, and the draft's context along with it."""
+
+import math
+from collections.abc import Sequence as Items
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from paceline.backends.base import Backend, Limits, Ops
+from paceline.backends.batch import Batch, slot_of
+from paceline.engine.sequence import Sequence
+from paceline.models.decoder import Decoder
+
+
+class TapReader(Protocol):
+    """Whatever is fed the target's residual stream at some layers, for every row of a step."""
+
+    @property
+    def tap_layers(self) -> Items[int]: ...
+
+    @property
+    def cache(self) -> Tensor: ...
+
+    def write_context(self, ops: Ops, taps: Items[Tensor]) -> None: ...
+
+
+class Logits:
+    """A step's results. A whole row leaves the device only if somebody asks for it."""
+
+    def __init__(self, rows: Tensor, best_values: Tensor, best_tokens: Tensor) -> None:
+        self.rows = rows
+        self.best = [token for [token] in best_tokens.tolist()]
+        self.finite = [math.isfinite(value) for [value] in best_values.tolist()]
+
+    def row(self, index: int) -> np.ndarray:
+        return self.rows[index].numpy(force=True)
+
+
+class Target:
+    def __init__(
+        self,
+        model: Decoder,
+        backend: Backend,
+        cache: Tensor,
+        limits: Limits,
+        reader: TapReader | None = None,
+    ) -> None:
+        self.backend, self.limits = backend, limits
+        self.caches = [cache, reader.cache] if reader else [cache]
+
+        def graph(ops: Ops) -> Items[Tensor]:
+            hidden, taps = model(ops, cache, reader.tap_layers if reader else ())
+            if reader:
+                reader.write_context(ops, taps)
+            logits = model.lm_head(ops, hidden)
+            return logits, *ops.top_k(logits, 1)
+
+        self.program = backend.compile(graph, limits)
+
+    def run(self, batch: Batch) -> Logits:
+        return Logits(*self.program(batch))
+
+    def keep(self, paths: Items[tuple[Sequence, Items[int]]]) -> None:
+        """Closes the gaps that rejected branches leave: each path's rows go to their positions."""
+        moves = [
+            [slot_of(sequence.pages, sequence.computed + index) for index in (row, depth)]
+            for sequence, path in paths
+            for depth, row in enumerate(path)
+            if row != depth
+        ]
+        if moves:
+            sources, targets = zip(*moves, strict=True)
+            for cache in self.caches:
+                self.backend.move_slots(cache, sources, targets)

@@ -1,0 +1,47 @@
+"""Verification is the ordinary sampler, walking down the tree for as long as it was guessed."""
+
+import numpy as np
+
+from paceline.engine.sequence import Sequence
+from paceline.engine.speculation import Proposal
+from paceline.engine.target import Logits
+from paceline.errors import CheckpointError
+from paceline.sampling.sampler import log_probabilities
+
+
+def walk(
+    sequence: Sequence, proposal: Proposal, logits: Logits, first: int, now: float
+) -> list[int]:
+    """Appends tokens to the sequence. Returns the rows of the tree that it reached, root first.
+
+    The tree's row 0 is row `first` of `logits`.
+    """
+
+    def row_logits(row: int) -> np.ndarray:
+        return logits.row(first + row)
+
+    sampler, alternatives = sequence.sampler, sequence.sampler.params.logprobs
+    judged = proposal.judge(row_logits) if proposal.judge and logits.finite[first] else None
+    path = [0]
+    while not sequence.finished:
+        row = path[-1]
+        if not logits.finite[first + row]:
+            sequence.error = CheckpointError(
+                "The model gave logits that are not finite. Its weights are damaged: "
+                "download or convert it again."
+            )
+            break
+        if judged:
+            token = judged[len(path) - 1]
+        elif sampler.takes_the_best:
+            token = logits.best[first + row]
+        else:
+            token = sampler.choose(row_logits(row))
+        if alternatives is not None:
+            sequence.logprobs.append(log_probabilities(row_logits(row), token, alternatives))
+        sequence.append(token, now)
+        child = proposal.tree.children.get((row, token))
+        if child is None or (judged and len(judged) == len(path)):
+            break
+        path.append(child)
+    return path

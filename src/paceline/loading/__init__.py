@@ -1,0 +1,1 @@
+"""Turns the options of `LLM` into an engine: checks them, picks a draft, plans memory, loads."""

@@ -1,0 +1,74 @@
+"""Settles which draft runs. One that the user named must work; one that "auto" found may not."""
+
+import logging
+from typing import NamedTuple
+
+from paceline.checkpoint.source import Checkpoint
+from paceline.errors import DraftError, OptionError, PacelineError
+from paceline.loading.drafts import DFlashDraft, Draft, Setting, SmallModelDraft
+from paceline.loading.known_pairs import known_draft
+from paceline.models.dflash_config import is_dflash
+
+logger = logging.getLogger("paceline")
+
+
+class DraftChoice(NamedTuple):
+    draft: Draft | None
+    lookup: bool
+
+    def describe(self) -> str:
+        parts = [f"{self.draft.name} ({self.draft.kind})"] if self.draft else []
+        return " + ".join(parts + ["lookup"] * self.lookup) or "none"
+
+
+def choose_draft(name: str, setting: Setting, spare_bytes: int) -> DraftChoice:
+    config = setting.config
+    if name == "none":
+        if config.fixed or config.method:
+            raise OptionError("speculative_config asks for a draft, but draft is 'none'. Drop one.")
+        return DraftChoice(None, lookup=False)
+    if name == "lookup":
+        if not config.lookup or config.method not in (None, "ngram"):
+            raise OptionError("draft is 'lookup', but speculative_config rules that out. Drop one.")
+        return DraftChoice(None, lookup=True)
+    if name == "auto":
+        return _automatic(setting, spare_bytes)
+    return _with_lookup(_open(name, setting), setting)
+
+
+def _with_lookup(draft: Draft | None, setting: Setting) -> DraftChoice:
+    return DraftChoice(draft, setting.config.lookup and not (draft and setting.config.fixed))
+
+
+def _open(name: str, setting: Setting) -> Draft:
+    checkpoint = Checkpoint.open(name, setting.config.revision)
+    method = "dflash" if is_dflash(checkpoint.config) else "draft_model"
+    if setting.config.method not in (None, method):
+        raise DraftError(
+            f"method is {setting.config.method!r}, but {name} is of the kind {method!r}. "
+            "Leave method out, or name another draft."
+        )
+    return (DFlashDraft if method == "dflash" else SmallModelDraft)(checkpoint, setting)
+
+
+def _automatic(setting: Setting, spare_bytes: int) -> DraftChoice:
+    target, config = setting.target.checkpoint, setting.config
+    name, alone = known_draft(target.folder), _with_lookup(None, setting)
+    if name is None:
+        if config.method or (config.fixed and not alone.lookup):
+            raise DraftError(f"No draft is known for {target.name}. Name one with `draft`.")
+        logger.info("Draft: %s. No draft model is known for %s.", alone.describe(), target.name)
+        return alone
+    lookup = " + lookup" if config.lookup and not config.fixed else ""
+    download = "" if Checkpoint.is_local(name, config.revision) else f". Downloading {name}"
+    logger.info("Draft: %s%s%s.", name, lookup, download)
+    try:
+        draft = _open(name, setting)
+        if draft.device_bytes() > spare_bytes:
+            raise DraftError("It does not fit in memory beside the model.")
+    except PacelineError as error:
+        if config.method or config.fixed:
+            raise
+        logger.warning("Draft: %s, since %s is unusable. %s", alone.describe(), name, error)
+        return alone
+    return _with_lookup(draft, setting)

@@ -1,0 +1,1 @@
+"""Choosing tokens: settings, filters, shared noise, and the verification of guesses."""

@@ -1,0 +1,86 @@
+"""What a request may set, and the model's defaults for what it leaves unset."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from paceline.errors import CheckpointError, RequestError, describe
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
+MAX_LOGPROBS = 1024
+
+_TokenId = Annotated[int, Field(ge=0)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+# What `generation_config.json` may set.
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class SamplingParams(BaseModel):
+    """How to choose tokens and when to stop. Unset fields follow the model's own defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 keep every token
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+    stop: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS)] = ()
+    stop_token_ids: tuple[_TokenId, ...] = ()
+    ignore_eos: bool = False
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            raise RequestError(f"Bad sampling settings: {describe(error)}.") from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens is {self.min_tokens}, but should be at most max_tokens, "
+                f"which is {self.max_tokens}"
+            )
+        return self
+
+    @classmethod
+    def of_model(cls, generation_config: Mapping[str, Any], source: str) -> Self:
+        """A model's defaults: greedy, unless it sets `do_sample`."""
+        fields = {name: generation_config.get(name) for name in _MODEL_DEFAULTS}
+        if not generation_config.get("do_sample"):
+            fields["temperature"] = 0.0
+        elif fields["temperature"] is None:
+            fields["temperature"] = 1.0
+        try:
+            return cls(**fields)
+        except RequestError as error:
+            raise CheckpointError(f"{source}, generation_config.json: {error}") from None
+
+    def over(self, defaults: "SamplingParams") -> Self:
+        unset = [name for name in _MODEL_DEFAULTS if getattr(self, name) is None]
+        return self.model_copy(update={name: getattr(defaults, name) for name in unset})
+
+    def check_vocabulary(self, size: int) -> None:
+        for name in ("stop_token_ids", "logit_bias"):
+            largest = max(getattr(self, name), default=0)
+            if largest >= size:
+                raise RequestError(
+                    f"{name} has the token {largest}, but this model's are 0 to {size - 1}."
+                )

@@ -1,0 +1,104 @@
+"""Chooses one request's tokens, one at a time. It knows nothing of speculation."""
+
+import copy
+import secrets
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from paceline.sampling.filters import Scores, filtered, tempered
+from paceline.sampling.noise import Noise, Purpose
+from paceline.sampling.params import SamplingParams
+
+
+class Sampler:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        end_tokens: Collection[int],
+        choice: int = 0,
+    ) -> None:
+        self.params, self.choice = params, choice
+        self.temperature = params.temperature or 0.0
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.end_tokens = frozenset(params.stop_token_ids).union(
+            () if params.ignore_eos else end_tokens
+        )
+        self.repeats_matter = params.repetition_penalty not in (None, 1.0)
+        self.counts_matter = bool(params.presence_penalty or params.frequency_penalty)
+        self.seen = set(prompt) if self.repeats_matter else set()
+        self.counts: Counter[int] = Counter()
+        self.chosen = 0
+
+    @property
+    def takes_the_best(self) -> bool:
+        """Whether the next token is simply the largest logit, so that the rest need not be read."""
+        return not (self.temperature or self._adjusts)
+
+    def choose(self, logits: np.ndarray) -> int:
+        if not self.temperature:
+            return int(self._adjusted(logits).argmax())
+        return self.noise(Purpose.CHOICE).sample(*self.distribution(logits))
+
+    def distribution(self, logits: np.ndarray) -> Scores:
+        """The next token is a draw from the softmax of these."""
+        scores = Scores(np.arange(len(logits)), self._adjusted(logits))
+        return filtered(tempered(scores, self.temperature), self.params)
+
+    def record(self, token: int) -> None:
+        self.chosen += 1
+        if self.repeats_matter:
+            self.seen.add(token)
+        if self.counts_matter:
+            self.counts[token] += 1
+
+    def noise(self, purpose: Purpose, ahead: int = 0) -> Noise:
+        """For the next token, or for the one `ahead` of it."""
+        return Noise(self.seed, self.choice, self.chosen + ahead, purpose)
+
+    def anticipate(self, guesses: Scores, ahead: int) -> Scores:
+        """A draft's logits, shifted by the noise that will choose that token: the best is likeliest."""
+        if not self.temperature:
+            return guesses
+        tokens, values = filtered(tempered(guesses, self.temperature), self.params)
+        noisy = values + self.noise(Purpose.CHOICE, ahead).gumbel(tokens)
+        return Scores(tokens, noisy * self.temperature)
+
+    def fork(self) -> "Sampler":
+        """A copy that can be run ahead over tokens that may not stand."""
+        twin = copy.copy(self)
+        twin.seen, twin.counts = self.seen.copy(), self.counts.copy()
+        return twin
+
+    @property
+    def _adjusts(self) -> bool:
+        too_early = self.chosen < self.params.min_tokens
+        return bool(self.params.logit_bias or self.seen or self.counts or too_early)
+
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        if not self._adjusts:
+            return logits
+        params, logits = self.params, logits.copy()
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += list(params.logit_bias.values())
+        if self.seen:
+            seen, penalty = np.fromiter(self.seen, np.int64), params.repetition_penalty or 1.0
+            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
+        if self.counts:
+            counts = np.fromiter(self.counts.values(), np.float32)
+            logits[list(self.counts)] -= params.presence_penalty + params.frequency_penalty * counts
+        if self.chosen < params.min_tokens:
+            logits[list(self.end_tokens)] = -np.inf
+        return logits
+
+
+def log_probabilities(logits: np.ndarray, chosen: int, alternatives: int) -> dict[int, float]:
+    """The chosen token's, then those of the likeliest tokens, falling."""
+    shifted = logits - logits.max()
+    offset = float(np.log(np.exp(shifted).sum()))
+    count = min(alternatives, len(logits))
+    top = np.argpartition(-shifted, count - 1)[:count].tolist() if count else []
+    top.sort(key=lambda token: (-shifted[token], token))
+    return {token: float(shifted[token]) - offset for token in (chosen, *top)}
