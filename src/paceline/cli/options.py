@@ -64,6 +64,7 @@ class ModelOptions:
         int | None, _option("The most tokens in a prompt and its reply. Default: the model's.")
     ] = None
     kv_cache_memory_bytes: Annotated[int | None, _option("The size of the KV cache.")] = None
+    max_num_seqs: Annotated[int, _option("The most requests that share a step.")] = 32
 
     def llm_arguments(self) -> dict[str, Any]:
         """Return the keyword arguments of `LLM`."""
