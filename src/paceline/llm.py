@@ -115,7 +115,8 @@ class LLM:
         self._lock = threading.RLock()
 
     def _find_end_tokens(self, *configs: Mapping[str, Any]) -> set[int]:
-        given = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
+        settings = (config.get("eos_token_id") for config in configs)
+        given: Any = next((setting for setting in settings if setting is not None), [])
         tokens = given if isinstance(given, list) else [given]
         if not all(type(token) is int for token in tokens):
             raise CheckpointError(
@@ -158,7 +159,7 @@ class LLM:
         if room < 1:
             raise RequestError(
                 f"The prompt has {len(prompt)} tokens, which leaves no room for a reply in a "
-                f"context of {self.max_model_len}. Shorten it, or raise max_model_len if you set it."
+                f"context of {self.max_model_len}. Shorten it, or raise max_model_len."
             )
         if (stray := next((t for t in prompt if not 0 <= t < vocabulary), None)) is not None:
             raise RequestError(
@@ -182,7 +183,7 @@ class LLM:
                     self.engine.cancel(sequence)
 
     def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
         sequences = [self._sequence(*pair) for pair in zip(prompts, each, strict=True)]

@@ -116,7 +116,7 @@ class Ops(Protocol):
     def dynamic_conv(
         self, x: Tensor, base: Tensor, dynamic: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        """residual[i, c] + the sum over j of (base[j, c] + dynamic[i, j, group of c]) * x[i - j, c].
+        """residual[i, c] + sum over j of (base[j, c] + dynamic[i, j, group of c]) * x[i - j, c].
 
         `base` is [lags, width] and `dynamic` [rows, lags * groups]. No lag leaves the row's span.
         """

@@ -30,7 +30,8 @@ class Node:
 
     def recent_tokens(self, count: int) -> list[int]:
         """The last tokens of the text that ends in this node."""
-        path, node = [], self
+        path: list[int] = []
+        node = self
         while node.parent and len(path) < count:
             path.append(node.token)
             node = node.parent

@@ -21,7 +21,7 @@ def _next_key(sequence: Sequence) -> bytes:
 
 class PagePool:
     def __init__(self, size: int, idle_limit: int) -> None:
-        """At most `idle_limit` unused pages are kept: memory that is never touched costs nothing."""
+        """At most `idle_limit` unused pages are kept: untouched memory costs nothing."""
         self.size, self.idle_limit = size, idle_limit
         self.free = list(range(size - 1, -1, -1))
         self.users: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""What the step loop asks of a way of speculating, and the simplest one: a chain of fixed length."""
+"""What the step loop asks of a way of speculating, and the simplest: a chain of fixed length."""
 
 from collections.abc import Callable
 from collections.abc import Sequence as Items

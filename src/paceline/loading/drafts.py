@@ -1,6 +1,5 @@
 """Each kind of draft: whether it fits the target, what it takes, and how it is put to work."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -123,7 +122,7 @@ class SmallModelDraft:
         quantization = setting.target.matrices[HEAD].quantization
         self.compact = not setting.config.fixed and _quantizable(self.weights)
         if self.compact:
-            quantization = os.environ.get("DQ", _COMPACT)
+            quantization = _COMPACT
         self.weights.set_format(quantization, setting.config.bf16_emulation)
         if self.compact:
             self.weights.matrices[HEAD] = replace(

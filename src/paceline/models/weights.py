@@ -70,8 +70,8 @@ class Weights(Generic[Model]):
             )
             if quantization and source.shape[1] % BLOCK:
                 raise OptionError(
-                    f"{self.checkpoint.name}: {quantization} needs rows that are a multiple of {BLOCK} "
-                    f"long, and those of {source.names[0]} are {source.shape[1]}. "
+                    f"{self.checkpoint.name}: {quantization} needs rows that are a multiple of "
+                    f"{BLOCK} long, and those of {source.names[0]} are {source.shape[1]}. "
                     "Load this model without quantization."
                 )
 

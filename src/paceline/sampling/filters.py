@@ -16,7 +16,7 @@ class Scores(NamedTuple):
 
     def probabilities(self) -> np.ndarray:
         weights = np.exp(self.values - self.values.max(), dtype=np.float64)
-        return np.divide(weights, weights.sum())
+        return np.asarray(weights / weights.sum())
 
     def take(self, index: np.ndarray) -> "Scores":
         return Scores(self.tokens[index], self.values[index])

@@ -48,8 +48,9 @@ class Noise:
             bits *= np.uint32(multiplier)
             bits ^= bits >> 15
         bits *= np.uint32(0xC2B2AE35)
-        return np.bitwise_xor(bits, bits >> 16, out=bits)
+        bits ^= bits >> 16
+        return bits
 
 
 def _gumbel(bits: np.ndarray) -> np.ndarray:
-    return np.negative(np.log(-np.log((bits + 0.5) / 2**32)))
+    return np.asarray(-np.log(-np.log((bits + 0.5) / 2**32)))

@@ -29,7 +29,7 @@ class _Position(NamedTuple):
     draft: np.ndarray  # q, [vocabulary]; zeros after the last guess
 
     def residual(self, weight: float) -> np.ndarray:
-        return np.clip(weight * self.target - self.draft, 0, None)
+        return np.asarray(weight * self.target - self.draft).clip(min=0)
 
 
 def draw(sampler: Sampler, scores: Scores, ahead: int) -> Draw:

@@ -59,7 +59,7 @@ class Sampler:
         return Noise(self.seed, self.choice, self.chosen + ahead, purpose)
 
     def anticipate(self, guesses: Scores, ahead: int) -> Scores:
-        """A draft's logits, shifted by the noise that will choose that token: the best is likeliest."""
+        """A draft's logits, shifted by the noise that will choose that token."""
         if not self.temperature:
             return guesses
         tokens, values = filtered(tempered(guesses, self.temperature), self.params)

@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
 
 class Stage(NamedTuple):
-    count: int  # the address of an int64, read at each replay
+    counter: int  # the address of an int64, read at each replay
     factor: int  # items for each one counted
     calls: list[Call]
 
@@ -52,7 +52,7 @@ class Tape:
         self.counters = np.zeros((threads + 1, len(stages) + 8), np.int64)
         words = [len(stages), self.counters.ctypes.data, self.counters.strides[0]]
         for stage in stages:
-            words += [stage.count, stage.factor, len(stage.calls)]
+            words += [stage.counter, stage.factor, len(stage.calls)]
             for kernel, arguments in stage.calls:
                 assert len(arguments) <= MAX_ARGUMENTS
                 words.append(kernel)
@@ -172,7 +172,7 @@ class Team:
         self.state = np.zeros(24, np.int64)
         self.address = self.state.ctypes.data
         give_way = ctypes.CDLL(None).sched_yield
-        self.state[_YIELD // 8] = ctypes.cast(give_way, ctypes.c_void_p).value
+        self.state[_YIELD // 8] = ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self.state[_THREADS // 8] = threads
         self.lock = threading.Lock()
         self.wanted = [threading.Event() for _ in range(1, threads)]

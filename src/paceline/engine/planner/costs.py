@@ -35,7 +35,7 @@ class CostModel:
         """Seconds by number of rows, for sequences that hold `context` tokens on average."""
         read, each_row = np.maximum(self.state[1:3], 0) * (context / 1000)
         shape = self.basis @ np.maximum(self.state[3:], 0) + self.rows * each_row
-        return np.multiply(shape + (1 + sequences * read), math.exp(self.state[0]))
+        return np.asarray((shape + (1 + sequences * read)) * math.exp(self.state[0]))
 
     def observe(self, rows: int, sequences: int, context: float, seconds: float) -> None:
         if seconds <= 0 or rows >= len(self.rows):

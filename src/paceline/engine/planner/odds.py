@@ -93,7 +93,7 @@ def draft_features(scores: Scores, lookup: dict[int, Features]) -> dict[int, Fea
     best = sorted(chances, key=chances.__getitem__, reverse=True)[:BRANCHES]
     strength = {token: (own[1], math.exp(own[2])) for token, own in lookup.items()}
     backing = sum(length * share for length, share in strength.values())
-    features = {}
+    features: dict[int, Features] = {}
     for token in (*best, *lookup):
         chance = min(max(chances.get(token, 0.0), 0.002), 0.998)
         length, share = strength.get(token, (0.0, 0.0))

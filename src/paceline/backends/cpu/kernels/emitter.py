@@ -225,7 +225,7 @@ class Emitter:
             yield
 
     def chunks(self, width: int, lanes: int | None = None) -> Iterator[tuple[Value, int]]:
-        """Covers `width` values: (index, lanes) for a loop over whole vectors, then for the rest."""
+        """Covers `width` values: (index, lanes) for a loop over whole vectors, then the rest."""
         lanes = lanes or 2 * self.isa.lanes
         rest = width % lanes
         if width >= lanes:
