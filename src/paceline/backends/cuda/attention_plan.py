@@ -16,6 +16,8 @@ BRANCH_PARTS = 2  # a tree is shorter than a split, so it touches two at most
 
 
 class Job(NamedTuple):
+    """A run of keys, and the adjacent rows that attend to it."""
+
     row: int  # the first
     rows: int
     begin: int  # logical keys
@@ -27,6 +29,8 @@ class Job(NamedTuple):
 
 
 class AttentionPlan:
+    """The jobs of one batch, which serve every layer."""
+
     def __init__(self, batch: Batch, shared_parts: int) -> None:
         """A row gets at most `shared_parts` + BRANCH_PARTS parts."""
         self.shared_parts = shared_parts

@@ -19,6 +19,8 @@ logger = logging.getLogger("paceline")
 
 
 class CudaBackend:
+    """Runs models on one NVIDIA GPU."""
+
     name = "cuda"
     step_rows = 2048
     cache_dtype = torch.float16

@@ -1,7 +1,7 @@
 """What one GPU can do. Every such question goes to the device that will run the kernels."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -12,6 +12,8 @@ OLDEST = (7, 0)
 
 @dataclass(frozen=True)
 class Card:
+    """The properties that choose among kernels."""
+
     name: str
     capability: tuple[int, int]
     processors: int
@@ -19,7 +21,7 @@ class Card:
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         if (found.major, found.minor) < OLDEST:
             raise OptionError(
                 f"{device} ({found.name}) has compute capability {found.major}.{found.minor}, and "

@@ -16,6 +16,8 @@ Writer = Callable[[Tensor], None]  # fills a tensor of any float type
 
 @dataclass
 class Recipe:
+    """How to compute one result, and the types in which that has been done."""
+
     shape: tuple[int, int]
     write: Writer
     write_gated: Writer | None  # fills in SwiGLU of the two halves instead
@@ -23,6 +25,8 @@ class Recipe:
 
 
 class Deferred:
+    """The placeholders of one run of a graph."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # Slices share their storage, and a result's memory is freed with the last of them.

@@ -10,8 +10,9 @@ from paceline.backends.cuda.card import Card
 from paceline.checkpoint.formats import Quantization, bytes_per_weight, quantize
 
 CODE_BITS = {"q8_0": 8, "q4_0": 4}
-# Codes are packed into runs of 16 int32 words; field i of word j holds the run's input 16 i + j.
-# The threads of a matrix instruction then each unpack whole words, and exchange nothing.
+# Codes are packed into runs of 16 int32 words. Each pair of fields belongs to one block of 32, and
+# word 4 t + u holds its inputs 8 u + 2 t and the next. Thread t of the four that share a row in a
+# matrix instruction then unpacks four adjacent words, and exchanges nothing.
 RUN_WORDS = 16
 # Scaling brings a row's largest value just below 2 ** this, the last power of two in FP16.
 FP16_EXPONENT = 15
@@ -19,6 +20,8 @@ FP16_EXPONENT = 15
 
 @dataclass(frozen=True)
 class DeviceMatrix:
+    """A packed weight, and how a product with it is to be rounded and scaled."""
+
     shape: tuple[int, int]  # outputs, inputs
     values: Tensor  # [outputs, inputs] floats, or [outputs, words] of codes
     operand_dtype: torch.dtype  # what both sides of the product are rounded to
@@ -61,7 +64,8 @@ def pack(
 def _pack_codes(codes: Tensor, bits: int) -> Tensor:
     fields = 32 // bits
     padded = functional.pad(codes, (0, -codes.shape[1] % (fields * RUN_WORDS)))
-    runs = padded.unflatten(1, (-1, fields, RUN_WORDS))
+    runs = padded.unflatten(1, (-1, fields // 2, 4, 4, 2))  # [outputs, run, block, u, t, in pair]
+    runs = runs.permute(0, 1, 2, 5, 4, 3).reshape(len(codes), -1, fields, RUN_WORDS)
     words = torch.zeros_like(runs[:, :, 0], dtype=torch.int32)
     for field in range(fields):
         unsigned = runs[:, :, field].int() + (1 << bits - 1)

@@ -18,6 +18,8 @@ from paceline.backends.cuda.matrices import DeviceMatrix
 
 
 class CudaOps:
+    """`Ops` for one run of a graph. Most of them return a placeholder, and launch when it is read."""
+
     def __init__(self, launch: Launcher, batch: DeviceBatch, arrivals: Tensor) -> None:
         self.launch, self.batch, self.arrivals = launch, batch, arrivals
         self.deferred = Deferred(arrivals.device)
@@ -102,7 +104,7 @@ class CudaOps:
     ) -> Tensor:
         residual = None if residual is None else self.real(residual)
         inputs = self.batch.lines[Batch.OFFSET], self.real(x), base, self.real(dynamic), residual
-        write = partial(rows.dynamic_conv, *self._over(x), *inputs)
+        write = partial(rows.dynamic_conv, self.launch, self.batch.live(x), *inputs)
         return self.deferred.promise(len(x), x.shape[1], write)
 
     def top_k(self, x: Tensor, k: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -61,8 +61,8 @@ def check_once(backend: Backend, card: Card) -> None:
 
 
 def find_faults(backend: Backend, card: Card) -> list[str]:
-    ours = _Probe(backend, lambda weight, quantization: pack(weight, quantization, card))
-    theirs = _Probe(ReferenceBackend(backend.device), _unpacked)
+    ours = Probe(backend, lambda weight, quantization: pack(weight, quantization, card))
+    theirs = Probe(ReferenceBackend(backend.device), _unpacked)
     tokens = [index * 7 % VOCABULARY for index in range(PROMPT)]
     prompt = Span.chunk(PAGES, 0, tokens, output=True)
     # The prompt's last token once more, now behind a sibling in a tree.
@@ -83,7 +83,7 @@ def find_faults(backend: Backend, card: Card) -> list[str]:
     return list(dict.fromkeys(faults))
 
 
-class _Probe:
+class Probe:
     """Two small graphs that use every operation, on the same random weights in any back end."""
 
     def __init__(self, backend: Backend, load: Load) -> None:

@@ -14,6 +14,8 @@ SPLIT_UNIT = 256  # inputs; a split holds whole runs of codes
 
 
 class Tile(NamedTuple):
+    """One program's share of a product, and how it is pipelined."""
+
     rows: int
     outputs: int
     inputs: int

@@ -28,6 +28,8 @@ MERGED_HEADS = tl.constexpr(4)  # by one program
 
 
 class Partials(NamedTuple):
+    """What the jobs leave for each row, to be merged in order."""
+
     values: Tensor  # [rows, parts, heads, head_dim]
     weights: Tensor  # [rows, parts, heads, 2]: the peak, in powers of two, and the sum
 

@@ -12,6 +12,8 @@ from paceline.backends.cuda.card import Card
 
 @dataclass(frozen=True)
 class Launcher:
+    """Calls a kernel with the options that all of them share, or only compiles it."""
+
     card: Card
     compile_only: bool = False
 
@@ -22,7 +24,7 @@ class Launcher:
             grid=grid,
             warmup=self.compile_only,
             overlap=overlap,
-            launch_pdl=overlap,
+            launch_pdl=bool(overlap),
             # Left to itself the compiler may fuse a multiply and an add in one tile shape and
             # not in another, and they would round differently.
             enable_fp_fusion=False,
@@ -33,7 +35,10 @@ class Launcher:
 @triton.jit
 def await_inputs(overlap: tl.constexpr) -> None:
     """Every program calls this. Before it, it may read only weights and the uploaded batch."""
-    if overlap:
+    if overlap == 2:
+        gdc_wait()
+        gdc_launch_dependents()
+    elif overlap:
         gdc_launch_dependents()
         gdc_wait()
 

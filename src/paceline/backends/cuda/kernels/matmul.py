@@ -19,12 +19,16 @@ from paceline.checkpoint import formats
 
 BLOCK = tl.constexpr(formats.BLOCK)
 RUN_WORDS = tl.constexpr(matrices.RUN_WORDS)
+# Codes unpack to weights this many times too small, so that their factors fit in float32.
+SHRINK = tl.constexpr(2.0**40)
 LINE_BYTES = tl.constexpr(128)
 # With more tiles than this the card is busy anyway, and each program adds up its own splits.
 MAX_SHARED_TILES = 256
 
 
 class Product(NamedTuple):
+    """The terms of x @ matrix.T + bias + residual."""
+
     x: Tensor  # [rows, inputs], in the matrix's operand type
     row_scales: Tensor | None  # [rows], what `x` was divided by
     matrix: matrices.DeviceMatrix
@@ -100,19 +104,32 @@ def _load_columns(
 
 @triton.jit
 def _dequantize(words: tl.tensor, scales: tl.tensor, bits: tl.constexpr) -> tl.tensor:
-    """Float32 weights [outputs, inputs], from their codes' words and their blocks' scales."""
-    height: tl.constexpr = words.shape[0]
+    """Weights / SHRINK, [outputs, inputs], from their codes' words and their blocks' scales.
+
+    Triton keeps all this in the matrix instruction's own registers only if nothing but loads and
+    constants feed it, so there is no `arange` here.
+    """
+    height: tl.constexpr = scales.shape[0]
     blocks: tl.constexpr = scales.shape[1]
-    runs = words.reshape(height, words.shape[1] // RUN_WORDS, 1, RUN_WORDS)
-    offsets = (tl.arange(0, 32 // bits) * bits)[None, None, :, None]
-    # Converting an integer is slow. Put at bit 8 of the float 2 ** 15, a code adds itself to it.
-    moved = tl.where(offsets == 0, runs << 8, runs >> tl.maximum(offsets - 8, 0))
+    runs = words.reshape(height, words.shape[1] // RUN_WORDS, RUN_WORDS)
+    halves = tl.join(runs, runs >> 16).permute(0, 1, 3, 2)
+    # Converting an integer is slow, but its bits, read as a float, are the integer * 2 ** -149.
+    # So each code is only masked where it lies, and its factor makes up for that place.
+    scales = scales.to(tl.float32)
+    factors = scales * (2.0**149 / SHRINK)
     if bits == 4:
-        moved = tl.where(offsets == 4, runs << 4, moved)
-    floats = (moved & ((1 << bits) - 1 << 8) | 0x47000000).to(tl.float32, bitcast=True)
-    scales = scales.to(tl.float32)[:, :, None]
-    zero_points = scales * -(2.0**15 + (1 << bits - 1))  # exact, as is the sum below
-    weights = tl.fma(floats.reshape(height, blocks, BLOCK), scales, zero_points)
+        pairs = tl.join(halves & 0xFF, halves & 0xFF00).permute(0, 1, 2, 4, 3)
+        low, high = pairs & 0x0F0F, pairs & 0xF0F0
+        even, odd = factors.reshape(height, blocks // 2, 2).split()
+        factors = tl.join(even, odd * 2.0**-8).reshape(height, blocks)
+    else:
+        low, high = halves & 0xFF, halves & 0xFF00
+    low = low.reshape(height, blocks, RUN_WORDS).to(tl.float32, bitcast=True)
+    high = high.reshape(height, blocks, RUN_WORDS).to(tl.float32, bitcast=True)
+    zeros = scales[:, :, None] * (-(1 << bits - 1) / SHRINK)
+    low = tl.fma(low, factors[:, :, None], zeros)
+    high = tl.fma(high, factors[:, :, None] * 2.0**-bits, zeros)
+    weights = tl.join(low, high).reshape(height, blocks, 4, 4, 2).permute(0, 1, 3, 2, 4)
     return weights.reshape(height, blocks * BLOCK)
 
 
@@ -148,7 +165,8 @@ def _sum_split(
             words = _load_columns(weight_rows, first_word, last_word, tile_words, ragged)
             first_block = split * (length // BLOCK) + step * tile_blocks
             scales = _load_columns(scale_rows, first_block, stop // BLOCK, tile_blocks, ragged)
-            weights = _dequantize(words, scales, code_bits).to(x.dtype)
+            weights = _dequantize(words, scales, code_bits)
+            weights = (weights if x.dtype == tl.bfloat16 else weights * SHRINK).to(x.dtype)
         else:
             weights = _load_columns(weight_rows, first, stop, tile_inputs, ragged)
         if weight_first:
@@ -157,6 +175,8 @@ def _sum_split(
             total = tl.dot(x, weights.T, total, input_precision="ieee")
     if weight_first:
         total = total.T
+    if code_bits and x_rows.dtype.element_ty == tl.bfloat16:
+        total *= SHRINK  # BF16 has the range to put this off until now
     return total
 
 
@@ -237,7 +257,7 @@ def _multiply(
     weight_rows = weight + sources * weight_stride
     scale_rows = block_scales + sources * (inputs // BLOCK) if code_bits else weight_rows
     if prefetch_bytes:
-        split_bytes: tl.constexpr = length * (code_bits if code_bits else 16) // 8
+        split_bytes: tl.constexpr = length * code_bits // 8 if code_bits else length * 2
         lines = tl.minimum(tl.arange(0, prefetch_bytes // LINE_BYTES) * LINE_BYTES, split_bytes - 1)
         prefetch(weight_rows.to(tl.int64)[:, None] + split * split_bytes + lines[None, :])
     live_rows = tl.load(live)

@@ -1,0 +1,124 @@
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from paceline.backends.cuda.backend import CudaBackend
+from paceline.llm import LLM
+from paceline.sampling.params import SamplingParams
+from support.cuda import DEVICE, NATIVE, OLD, ON_GPU, needs_gpu
+from support.tiny import edit_json, make_draft, make_target
+
+# With repeats, so that lookup has guesses; long enough for a second split of the keys.
+PROMPT = list(b"the quick brown fox jumps over the lazy dog, and the quick cat naps. " * 4)
+
+
+def settings(max_tokens, **more):
+    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, **{"temperature": 0} | more)
+
+
+@pytest.fixture
+def on_card(monkeypatch):
+    """Makes an `LLM` that takes the given card's paths."""
+
+    def load(card, *args, **options):
+        backend = CudaBackend(DEVICE, card)
+        backend.available_memory = lambda: 1 << 30
+        with monkeypatch.context() as patch:
+            patch.setattr("paceline.loading.loader.create_backend", lambda *_: backend)
+            return LLM(*args, **options)
+
+    return load
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "tolerance"),
+    [
+        ("llama", torch.float32, 0.02),
+        ("qwen2", torch.float16, 0.04),
+        ("qwen3", torch.bfloat16, 0.2),
+    ],
+)
+def test_log_probabilities_match_transformers(tmp_path, architecture, dtype, tolerance):
+    folder = make_target(tmp_path, architecture, dtype)
+    llm = LLM(folder, draft="none")
+    [reply] = llm.generate(PROMPT, settings(20, logprobs=3))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(torch.tensor([PROMPT + reply.token_ids])).logits[0, len(PROMPT) - 1 : -1]
+    assert llm.description.backend == "cuda"
+    for found, expected in zip(reply.logprobs, logits.log_softmax(1).tolist(), strict=True):
+        assert found == pytest.approx({token: expected[token] for token in found}, abs=tolerance)
+
+
+@needs_gpu
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize(
+    ("card", "quantization"), [(NATIVE, None), (NATIVE, "q8_0"), (NATIVE, "q4_0"), (OLD, None)]
+)
+def test_no_draft_batch_or_chunking_changes_a_bit(
+    tmp_path, monkeypatch, on_card, card, quantization, temperature
+):
+    shapes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128}
+    target = make_target(tmp_path / "target", "qwen3", torch.bfloat16, **shapes)
+    dflash = make_draft(tmp_path / "draft", target, sliding_window=40, is_causal=False)
+    params, prompt = settings(40, logprobs=5, temperature=temperature, seed=1), PROMPT[:240]
+
+    def reply(draft, others=(), **options):
+        llm = on_card(card, target, draft, quantization, **options)
+        completion = llm.generate([*others, prompt], params)[-1]
+        return completion.logprobs, completion.stats
+
+    plain, _ = reply("none")
+    assert reply("none", others=[PROMPT[3:], [1, 2, 3]] * 10)[0] == plain
+    for draft in (dflash, target):
+        assert reply(draft)[0] == plain
+        chain, stats = reply(draft, speculative_config={"num_speculative_tokens": 5})
+        assert chain == plain
+    assert stats.accepted == stats.drafted > 0  # the model is always right about itself
+    monkeypatch.setattr(CudaBackend, "step_rows", 37)
+    assert reply("none")[0] == plain
+
+
+def test_a_dflash2_draft_scores_as_in_the_reference(tmp_path, on_card):
+    target = make_target(tmp_path / "target", "qwen3", num_hidden_layers=1)
+    draft = make_draft(tmp_path / "draft", target, num_hidden_layers=1, selector_top_k=4)
+
+    def first_lattice(llm):
+        drafter, lattices = llm.engine.speculator.drafter, []
+        program = drafter.program
+        drafter.program = lambda batch: lattices.append(program(batch)) or lattices[-1]
+        llm.generate(PROMPT[:3], settings(3))
+        return [part.cpu() for part in lattices[0]]
+
+    options = {"speculative_config": {"num_speculative_tokens": 1}}
+    found = first_lattice(on_card(OLD, target, draft, **options))
+    expected = first_lattice(LLM(target, draft, backend="reference", device="cpu", **options))
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
+def test_a_draft_beyond_fp16s_range_keeps_its_acceptance(tmp_path, on_card, caplog):
+    shapes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    target = make_target(tmp_path / "target", dtype=torch.bfloat16, **shapes)
+    # The target again, with its whole residual stream enlarged. The norms undo that.
+    draft, gain = make_target(tmp_path / "draft", dtype=torch.bfloat16, **shapes), 2.0**20
+    tensors = load_file(draft / "model.safetensors")
+    for name in tensors:
+        if name.split(".")[-2] in ("embed_tokens", "o_proj", "down_proj"):
+            tensors[name] = tensors[name] * gain
+    save_file(tensors, draft / "model.safetensors")
+    edit_json(draft / "config.json", rms_norm_eps=1e-6 * gain**2)
+
+    def reply(emulation):
+        config = {"num_speculative_tokens": 2, "bf16_emulation": emulation}
+        llm = on_card(OLD, target, draft, speculative_config=config)
+        return llm.generate(PROMPT[:2], settings(61 if ON_GPU else 4))[0]
+
+    preserved = reply(True)
+    assert preserved.stats.acceptance_length == 3
+    assert "not finite" not in caplog.text
+    naive = reply(False)
+    assert naive.stats.acceptance_length == 1
+    assert "not finite" in caplog.text
+    assert naive.token_ids == preserved.token_ids
