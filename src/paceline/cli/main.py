@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
+from paceline.cli.bench import bench
 from paceline.cli.chat import chat
 from paceline.cli.generate import generate
 from paceline.cli.options import with_option_groups
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(with_option_groups(generate))
 app.command()(with_option_groups(chat))
+app.command()(with_option_groups(bench))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

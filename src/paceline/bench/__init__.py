@@ -1,0 +1,1 @@
+"""Measuring: plain against speculative decoding, and either against other servers."""

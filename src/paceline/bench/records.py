@@ -1,0 +1,52 @@
+"""What a benchmark records. Every reported figure is derived from these."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings that every contender gets. Filters and penalties are always off."""
+
+    max_tokens: int
+    temperature: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What was measured, and on what."""
+
+    model: str
+    weight_format: str
+    backend: str
+    device: str
+    threads: int
+    draft: str
+    cpu: str
+    sampling: Sampling
+    streams: int
+    repeats: int
+    peers: dict[str, str]  # name to URL
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One answer. Its decoding is the `decode_seconds` that follow `time_to_first_token`."""
+
+    text: str
+    tokens: int
+    time_to_first_token: float
+    decode_tokens: int
+    decode_seconds: float
+    rounds: int | None = None  # a peer does not tell
+    accepted_per_position: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One batch of prompts, answered by each contender in turn."""
+
+    task: str
+    batch: int
+    repeat: int
+    replies: dict[str, list[Reply]]  # by contender, then in the batch's order

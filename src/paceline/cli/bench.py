@@ -1,0 +1,91 @@
+"""`paceline bench`: speculative against plain decoding, and against other servers."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paceline.cli.options import AsJson, ModelOptions
+from paceline.cli.terminal import say, write
+
+if TYPE_CHECKING:
+    from paceline.bench.result import Result
+
+
+def bench(
+    model: ModelOptions,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="JSON Lines, or a prompt a line. Default: built in."),
+    ] = None,
+    task: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this task. Repeatable.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only the first N prompts.")
+    ] = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=2, metavar="N", help="The most tokens in a reply.")
+    ] = 128,
+    temperature: Annotated[float, typer.Option(help="The same for every engine.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="The same for every engine and prompt.")] = 0,
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Passes over the prompts.")] = 1,
+    streams: Annotated[int, typer.Option(min=1, metavar="N", help="Prompts at once.")] = 1,
+    plain: Annotated[bool, typer.Option(help="Also time decoding without the draft.")] = True,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]URL", help="Also time this OpenAI-compatible server. Repeatable."
+        ),
+    ] = None,
+    peer_api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="A key to send to every peer.")
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The JSON file. The chart goes beside it.")
+    ] = Path("paceline-bench.json"),
+    as_json: AsJson = False,
+) -> None:
+    """Time speculative against plain decoding, and against other servers."""
+    # These bring in PyTorch and matplotlib, which `--help` should not wait for.
+    from paceline.bench.benchmark import Benchmark
+    from paceline.bench.builtin_prompts import builtin_prompts
+    from paceline.bench.output import OutputFiles
+    from paceline.bench.records import Sampling
+    from paceline.bench.table import progress_line
+    from paceline.bench.workload import select_prompts
+    from paceline.text.prompt_file import read_prompts
+
+    available = read_prompts(prompts) if prompts else builtin_prompts()
+    benchmark = Benchmark(
+        select_prompts(available, task or (), limit),
+        Sampling(max_tokens, temperature, seed),
+        streams=streams,
+        repeats=repeats,
+        with_plain=plain,
+        peers=peer or (),
+        peer_api_key=peer_api_key,
+    )
+    files = OutputFiles(out)
+    result = None
+    try:
+        for result in benchmark.run(model.load):
+            files.save_json(result)
+            say(progress_line(result))
+    finally:
+        if result is not None:  # a run that was cut short still shows what it measured
+            files.save_chart(result)
+            _show(result, as_json)
+            say(f"Wrote {files.json_path} and {files.chart_path}.")
+
+
+def _show(result: "Result", as_json: bool) -> None:
+    from rich.console import Console
+
+    from paceline.bench.table import render_table
+
+    if as_json:
+        write(result.to_json() + "\n", sys.stdout)
+    else:
+        Console().print(render_table(result))
