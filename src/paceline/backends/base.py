@@ -43,11 +43,12 @@ class MatrixSource:
     names: tuple[str, ...]
     quantization: Quantization | None
     preserve_range: bool = True  # False lets a device without BF16 overflow in plain FP16
+    height: int | None = None  # to take only the first rows
 
     @property
     def shape(self) -> tuple[int, int]:
         shapes = [self.checkpoint.tensors[name].shape for name in self.names]
-        return sum(shape[0] for shape in shapes), shapes[0][1]
+        return self.height or sum(shape[0] for shape in shapes), shapes[0][1]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,7 +57,7 @@ class MatrixSource:
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start` to `stop`, unquantized, in `dtype`."""
-        stop = self.shape[0] if stop is None else stop
+        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
         parts = []
         for name in self.names:
             height = self.checkpoint.tensors[name].shape[0]

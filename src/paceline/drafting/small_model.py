@@ -42,6 +42,7 @@ class SmallModelDrafter:
         self.cached: dict[Subject, int] = {}  # committed tokens in this model's cache
         self.trees: dict[Subject, Tree] = {}  # this round's nodes, which follow them there
         self.page_keys: dict[int, bytes] = {}  # of the pages that this model has filled
+        self.marked: dict[Subject, int] = {}  # how many of a sequence's pages are among those
 
         def graph(ops: Ops) -> Sequence[Tensor]:
             hidden, _ = model(ops, cache)
@@ -78,15 +79,24 @@ class SmallModelDrafter:
         self._catch_up(subject, len(subject.tokens) - 1)
 
     def forget(self, subject: Subject) -> None:
-        self.cached.pop(subject, None)
-        self.trees.pop(subject, None)
+        for by_subject in (self.cached, self.trees, self.marked):
+            by_subject.pop(subject, None)
 
     def _from_root(self, root: Node) -> Span:
         subject = root.subject
+        self._keep_right_guesses(subject)
         self._catch_up(subject, len(subject.tokens) - PAGE_SIZE)
         self.trees[subject] = Tree(root)
         start = min(self._cached(subject), len(subject.tokens) - 1)
         return Span.chunk(subject.pages, start, subject.tokens[start:], output=True)
+
+    def _keep_right_guesses(self, subject: Subject) -> None:
+        """The last tree's nodes that came true need no second pass, if they lie in place."""
+        if tree := self.trees.pop(subject, None):
+            for row, token in enumerate(subject.tokens[self.cached[subject] : -1]):
+                if tree.children.get((row, token)) != row + 1:
+                    break
+                self.cached[subject] += 1
 
     def _deeper(self, subject: Subject, nodes: Sequence[Node]) -> Span:
         tree = self.trees[subject]
@@ -109,10 +119,10 @@ class SmallModelDrafter:
         return self.cached[subject]
 
     def _mark_filled(self, subject: Subject, count: int) -> None:
-        # One page back: the last may have got its key only since it was filled.
-        first = max(0, self.cached[subject] // PAGE_SIZE - 1)
-        for index in range(first, min(count // PAGE_SIZE, len(subject.page_keys))):
+        full = min(count // PAGE_SIZE, len(subject.page_keys))
+        for index in range(self.marked.get(subject, 0), full):
             self.page_keys[subject.pages[index]] = subject.page_keys[index]
+        self.marked[subject] = full
         self.cached[subject] = count
 
     def _run(self, spans: Sequence[Span]) -> list[Guesses | None]:

@@ -41,7 +41,7 @@ class CpuBackend:
         return math.prod(self._layout(source).packed_shape(*source.shape))
 
     def load_matrix(self, source: MatrixSource) -> PackedMatrix:
-        return load_packed(source, self._layout(source), self.disk_cache)
+        return load_packed(source, self._layout(source), self.disk_cache, self.team.threads)
 
     def new_cache(self, pages: int, layers: int, heads: int, head_dim: int) -> Tensor:
         shape = (pages, layers, heads, 2, PAGE_SIZE, head_dim)

@@ -10,7 +10,7 @@ import llvmlite
 from llvmlite import binding
 
 from paceline.backends.cpu.disk_cache import DiskCache
-from paceline.backends.cpu.isa import Isa
+from paceline.backends.cpu.isa import Isa, host_features
 from paceline.backends.cpu.kernels.emitter import Emitter
 
 Generator = Callable[..., None]
@@ -49,7 +49,8 @@ class Compiler:
         binding.initialize_native_asmprinter()
         binding.initialize_native_asmparser()
         self.isa, self.cache = isa, cache
-        cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+        cpu = binding.get_host_cpu_name()
+        features = ",".join("-+"[on] + name for name, on in sorted(host_features().items()))
         target = binding.Target.from_triple(binding.get_process_triple())
         self.machine = target.create_target_machine(cpu, features, opt=3, jit=True)
         self.engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine)

@@ -9,9 +9,10 @@ import numpy as np
 from numba import cfunc, from_dtype, njit, types
 
 from paceline.backends.batch import PAGE_SIZE
-from paceline.backends.cpu.intrinsics import call, pointer
+from paceline.backends.cpu.intrinsics import call, pointer, prefetch
 
 PREFETCH_BYTES = 2048  # how far ahead of a lone tile its weights are asked for
+_INPUT_PREFETCH_BYTES = 16384
 _SCAN = 64  # values that `top_k` dismisses at a time
 
 
@@ -31,9 +32,14 @@ _FLOATS = types.CPointer(types.float32)
 MATMUL = _record("rows tiles tile_rows blocks block_bytes x row_bytes out_stride residual_stride")
 
 
-@_driver(MATMUL, _INT, _INT, _INT, _INT)
-def matmul_panel(job: Any, weights: int, out: int, bias: int, residual: int) -> None:
+@_driver(MATMUL, _INTS, _INT, _INT, _INT, _INT)
+def matmul_panel(job: Any, last: Any, weights: int, out: int, bias: int, residual: int) -> None:
+    """`last` is the thread's own word, where it notes the weights of its last panel."""
     rows = pointer(job.rows, np.int64)[0]
+    if weights != last[0] + job.blocks * job.block_bytes:  # other cores hold the inputs
+        for line in range(0, min(rows * job.row_bytes, _INPUT_PREFETCH_BYTES), 64):
+            prefetch(job.x + line)
+    last[0] = weights
     passes = (rows + job.tile_rows - 1) // job.tile_rows
     # With several passes over this panel, each fetches its share of the next, so that memory
     # stays busy throughout.
@@ -57,9 +63,9 @@ def matmul_panel(job: Any, weights: int, out: int, bias: int, residual: int) -> 
 
 
 # `runs` holds (first row, rows) for `run_count` runs of rows, each within one sequence. An item is
-# a key head, a run, and one of `parts` shares of the queries that those two make.
+# one of `parts` equal shares of a run's queries, which are ordered by key head.
 ATTENTION = _record(
-    "runs run_count parts group head_dim window causal tile_rows "
+    "runs run_count parts heads group head_dim window causal tile_rows "
     "positions visible masks table_starts tables cache page_stride "
     "queries query_stride norm eps rotary rotary_stride out out_stride score_stride "
     "prepare_query softmax score_tiles mix_tiles"
@@ -128,15 +134,16 @@ def _attend_tile(job: Any, head: int, first_row: int, first: int, count: int, sc
 
 @_driver(ATTENTION, _INT, _INT)
 def attend(job: Any, item: int, scratch: int) -> None:
-    head, rest = divmod(item, pointer(job.run_count, np.int64)[0] * job.parts)
-    run, part = divmod(rest, job.parts)
+    part, run = divmod(item, pointer(job.run_count, np.int64)[0])
     first_row, rows = pointer(job.runs, np.int64)[2 * run], pointer(job.runs, np.int64)[2 * run + 1]
-    first = rows * job.group * part // job.parts
-    last = rows * job.group * (part + 1) // job.parts
-    for left in range((last - first + job.tile_rows - 1) // job.tile_rows, 0, -1):
-        count = (last - first) // left
+    each = rows * job.group  # queries of one key head
+    query, end = each * job.heads * part // job.parts, each * job.heads * (part + 1) // job.parts
+    while query < end:
+        head, first = divmod(query, each)
+        left = min(each - first, end - query)
+        count = left // ((left + job.tile_rows - 1) // job.tile_rows)
         _attend_tile(job, head, first_row, first, count, scratch)
-        first += count
+        query += count
 
 
 @_driver(_INTS, _FLOATS, _INT, _FLOATS)

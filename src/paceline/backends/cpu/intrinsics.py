@@ -58,6 +58,19 @@ def atomic_add(_typing: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        flags = [ir.Constant(ir.IntType(32), flag) for flag in (0, 3, 1)]  # read, keep, data
+        arguments = [_word(builder, values[0]), *flags]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, arguments)
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
 def pause(_typing: Any) -> Any:
     """Tells the processor that this thread is waiting."""
 

@@ -34,14 +34,17 @@ class Layout:
 
     @property
     def inputs(self) -> Inputs:
-        if self.codes == "q4_0" or (self.codes == "q8_0" and self.isa.wide_byte_sums):
-            return "int8"
-        return "float32" if self.codes == "float32" else "int16"
+        return self.codes if self.codes in ("float32", "int16") else "int8"
 
     @property
     def group(self) -> int:
         """Inputs that one lane multiplies at a time."""
         return {"float32": 1, "int16": 2, "int8": 4}[self.inputs]
+
+    @property
+    def short_run(self) -> int:
+        """Input groups that are summed in 16 bits, with one scale, where bytes multiply so."""
+        return BLOCK // self.group if self.codes == "q4_0" else 2
 
     @property
     def code_offset(self) -> int:

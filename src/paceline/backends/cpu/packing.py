@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +18,7 @@ from paceline.backends.cpu.layouts import Layout
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.checkpoint.formats import BLOCK, Blocks, quantize
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _WEIGHTS_AT_A_TIME = 1 << 20  # bounds the temporary memory
 _WORTH_CACHING = 1 << 16  # bytes
 
@@ -28,11 +30,11 @@ class PackedMatrix:
     data: np.ndarray  # uint8 [panels, blocks, bytes]
 
 
-def load_packed(source: MatrixSource, layout: Layout, cache: DiskCache) -> PackedMatrix:
+def load_packed(source: MatrixSource, layout: Layout, cache: DiskCache, threads: int) -> PackedMatrix:
     outputs, inputs = source.shape
     shape = layout.packed_shape(outputs, inputs)
     data = aligned_bytes(math.prod(shape)).reshape(shape)
-    identity = (_LAYOUT_VERSION, source.names, layout.isa.name, layout.codes)
+    identity = (_LAYOUT_VERSION, source.names, outputs, layout.isa.name, layout.codes)
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
     name = f"weights/{source.checkpoint.fingerprint}/{digest}"
     path = cache.folder / name
@@ -42,12 +44,25 @@ def load_packed(source: MatrixSource, layout: Layout, cache: DiskCache) -> Packe
     else:
         panel = layout.isa.panel
         step = max(1, _WEIGHTS_AT_A_TIME // (panel * inputs))
-        for first in range(0, len(data), step):
+
+        def pack_from(first: int) -> None:
             weight = source.read(first * panel, (first + step) * panel)
             data[first : first + step] = pack(weight, layout).numpy()
+
+        _in_parallel(pack_from, range(0, len(data), step), threads)
         if data.nbytes >= _WORTH_CACHING:
             cache.save(name, [data.data])
     return PackedMatrix(layout, outputs, data)
+
+
+def _in_parallel(work: Callable[[int], None], items: range, threads: int) -> None:
+    """On threads of our own: PyTorch's wait for each other, and crawl on a busy machine."""
+    before = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            list(pool.map(work, items))
+    finally:
+        torch.set_num_threads(before)
 
 
 def pack(weight: Tensor, layout: Layout) -> Tensor:

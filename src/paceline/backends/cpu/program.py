@@ -91,10 +91,13 @@ class CpuProgram:
     ) -> None:
         self.team, self.tape, self.batch = team, tape, batch
         self.results = [(result, (count - batch.rows) // 8) for result, count in results]
+        self.slices: dict[tuple[int, ...], list[Tensor]] = {}  # slicing is slow beside a step
         self.addressed = addressed  # keeps alive whatever the tape points to
 
     def __call__(self, batch: Batch) -> Sequence[Tensor]:
         self.batch.fill(batch)
         self.team.replay(self.tape)
-        counts = self.batch.counts.tolist()
-        return [result[: counts[which]] for result, which in self.results]
+        counts = batch.rows, len(batch.outputs)
+        if counts not in self.slices:
+            self.slices[counts] = [result[: counts[which]] for result, which in self.results]
+        return self.slices[counts]

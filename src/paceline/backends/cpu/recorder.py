@@ -54,7 +54,7 @@ class Recorder:
         self.zeros = self._address(np.zeros(compiler.isa.panel, np.float32))
         # Each thread's queries, totals and scores.
         self.score_stride = 4 * (limits.tokens + -limits.tokens % (2 * PAGE_SIZE) + PAGE_SIZE)
-        size = compiler.isa.tile_rows * (self.score_stride + 4 * 256) + 64
+        size = compiler.isa.query_rows * (self.score_stride + 4 * 256) + 64
         self.scratch = Argument(self._address(aligned_bytes(threads * size, huge=False)), 0, size)
 
     def embed(self, table: Tensor, scale: float = 1.0) -> Tensor:
@@ -84,7 +84,7 @@ class Recorder:
         job = self._job(
             drivers.MATMUL,
             rows=count,
-            tiles=self._tiles(matmul.tile, layout=layout),
+            tiles=self._tiles(matmul.tile, layout.isa.tile_rows, layout=layout),
             tile_rows=layout.isa.tile_rows,
             blocks=blocks,
             block_bytes=block_bytes,
@@ -101,6 +101,7 @@ class Recorder:
             panels,
             drivers.matmul_panel.address,
             job,
+            self.scratch,
             Argument(self._address(weight.data), blocks * block_bytes),
             Argument(out.data_ptr(), step),
             self.zeros if bias is None else Argument(self._address(bias), step),
@@ -150,7 +151,8 @@ class Recorder:
         causal: bool = False,
     ) -> Tensor:
         heads, head_dim = cache.shape[1], cache.shape[-1]
-        parts = -(-self.threads // heads)
+        parts = self.threads * max(1, heads // self.threads)
+        tile_rows = self.compiler.isa.query_rows
         out = self._like(queries)
         norm_weight, eps = self._norm(norm)
         job = self._job(
@@ -158,11 +160,12 @@ class Recorder:
             runs=self.batch.runs.ctypes.data,
             run_count=self.batch.run_count,
             parts=parts,
+            heads=heads,
             group=queries.shape[1] // (heads * head_dim),
             head_dim=head_dim,
             window=window or 0,
             causal=causal,
-            tile_rows=self.compiler.isa.tile_rows,
+            tile_rows=tile_rows,
             positions=self.batch.field(Batch.POSITION).first,
             visible=self.batch.field(Batch.VISIBLE).first,
             masks=self.batch.field(Batch.MASK).first,
@@ -181,11 +184,11 @@ class Recorder:
             score_stride=self.score_stride,
             prepare_query=self.compiler.address(attention.prepare_query, head_dim=head_dim),
             softmax=self.compiler.address(attention.softmax),
-            score_tiles=self._tiles(attention.score_tile, head_dim=head_dim),
-            mix_tiles=self._tiles(attention.mix_tile, head_dim=head_dim),
+            score_tiles=self._tiles(attention.score_tile, tile_rows, head_dim=head_dim),
+            mix_tiles=self._tiles(attention.mix_tile, tile_rows, head_dim=head_dim),
         )
         count = self.batch.run_count
-        self._stage(count, heads * parts, drivers.attend.address, job, _ITEM, self.scratch)
+        self._stage(count, parts, drivers.attend.address, job, _ITEM, self.scratch)
         return out
 
     def dynamic_conv(
@@ -262,8 +265,8 @@ class Recorder:
     def _job(self, record: np.dtype[Any], **fields: int) -> int:
         return self._address(np.array([fields[name] for name in record.names or ()], np.int64))
 
-    def _tiles(self, generator: Generator, **constants: Any) -> int:
-        counts = range(1, self.compiler.isa.tile_rows + 1)
+    def _tiles(self, generator: Generator, most: int, **constants: Any) -> int:
+        counts = range(1, most + 1)
         kernels = [self.compiler.address(generator, rows=count, **constants) for count in counts]
         return self._address(np.array(kernels, np.int64))
 

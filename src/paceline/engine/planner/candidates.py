@@ -1,10 +1,8 @@
 """Nodes with odds, and the price of the rows that would verify them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
 from typing import Self
-
-import numpy as np
 
 from paceline.backends.batch import MAX_TREE_NODES
 from paceline.drafting.tree import Node
@@ -67,13 +65,16 @@ class Candidate(Node):
 class Market:
     """What further rows of this step cost, in tokens."""
 
-    def __init__(self, seconds: np.ndarray, rate: float) -> None:
-        """`seconds[n]` is the step's time with n guesses, and `rate` is in tokens a second."""
-        self.rate = rate
-        self.prices: list[float] = ((seconds[1:] - seconds[0]) * rate).tolist()
+    def __init__(self, seconds: Callable[[int], float], most: int, rate: float) -> None:
+        """`seconds(n)` is the step's time with n guesses, and `rate` is in tokens a second."""
+        self.seconds, self.most, self.rate = seconds, most, rate
+        self.plain = seconds(0)
+        self.prices: list[float] = []
 
     def best(self, reaches: Items[float]) -> tuple[int, float]:
         """How many of these nodes, which come likeliest first, to verify; and the profit."""
+        for count in range(len(self.prices) + 1, min(len(reaches), self.most) + 1):
+            self.prices.append((self.seconds(count) - self.plain) * self.rate)
         count, profit, tokens = 0, 0.0, 0.0
         for index, (reach, price) in enumerate(zip(reaches, self.prices, strict=False)):
             tokens += reach

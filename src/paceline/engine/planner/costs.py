@@ -15,13 +15,13 @@ _PRIOR_SLOPE, _SLOPE_SPREAD = 0.03, 0.12  # of a one-row pass, for each further 
 _PRIOR_KEY_COSTS, _KEY_SPREADS = (0.1, 0.02), (0.1, 0.04)  # for 1,000 keys: read, and for each row
 _NOISE, _SCALE_DRIFT, _REVERSION = 0.06, 0.015, 0.001
 _OUTLIER = 2.5  # standard deviations
+_FAMILIAR, _FILTER_INTERVAL = 6, 0.02  # timings of one size; seconds
 
 
 class CostModel:
     def __init__(self, most_rows: int) -> None:
         starts, lengths = np.array(_KNOTS[:-1]), np.diff(_KNOTS)
-        self.rows = np.arange(most_rows + 1)
-        self.basis = np.clip(self.rows[:, None] - starts, 0, lengths).astype(float)
+        self.basis = np.clip(np.arange(most_rows + 1)[:, None] - starts, 0, lengths).astype(float)
         # The state: log scale, the two key costs, the slopes. Neighbouring slopes are alike.
         self.prior = np.array([0.0, *_PRIOR_KEY_COSTS, *[_PRIOR_SLOPE] * len(starts)])
         self.prior_spread = np.diag([0.0, *np.square(_KEY_SPREADS), *[0.0] * len(starts)])
@@ -29,17 +29,37 @@ class CostModel:
         self.prior_spread[3:, 3:] = _SLOPE_SPREAD**2 * np.exp(-distances / 1.5)
         self.state, self.spread = self.prior.copy(), self.prior_spread.copy()
         self.most_rows_seen = 0
-        self.last_surprise = 0.0
+        self.times_seen = [0] * (most_rows + 1)
+        self.last_surprise = self.unfiltered = 0.0
+        self._tabulate()
 
-    def curve(self, sequences: int, context: float) -> np.ndarray:
-        """Seconds by number of rows, for sequences that hold `context` tokens on average."""
-        read, each_row = np.maximum(self.state[1:3], 0) * (context / 1000)
-        shape = self.basis @ np.maximum(self.state[3:], 0) + self.rows * each_row
-        return np.asarray((shape + (1 + sequences * read)) * math.exp(self.state[0]))
+    def seconds(self, rows: int, sequences: int, context: float) -> float:
+        """For sequences that hold `context` tokens on average."""
+        most = len(self.by_rows) - 1
+        base = self.by_rows[rows] if rows <= most else self.by_rows[most] * rows / most
+        return base + (sequences * self.each_sequence + rows * self.each_row) * context
 
     def observe(self, rows: int, sequences: int, context: float, seconds: float) -> None:
-        if seconds <= 0 or rows >= len(self.rows):
+        if seconds <= 0 or rows >= len(self.basis):
             return
+        # Filtering costs a few percent of a small model's pass, so only the news is filtered.
+        self.unfiltered += seconds
+        expected = self.seconds(rows, sequences, context)
+        familiar = self.times_seen[rows] >= _FAMILIAR and abs(seconds / expected - 1) < 0.5
+        if familiar and self.unfiltered < _FILTER_INTERVAL:
+            return
+        self.unfiltered = 0.0
+        self.times_seen[rows] += 1
+        self._filter(rows, sequences, context, seconds)
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        scale = math.exp(self.state[0])
+        self.by_rows: list[float] = ((1 + self.basis @ self.state[3:]) * scale).tolist()
+        self.each_sequence: float = float(self.state[1]) * scale / 1000
+        self.each_row: float = float(self.state[2]) * scale / 1000
+
+    def _filter(self, rows: int, sequences: int, context: float, seconds: float) -> None:
         keys = context / 1000
         slope = np.concatenate([[0.0, sequences * keys, rows * keys], self.basis[rows]])
         shape = 1 + slope @ self.state

@@ -7,8 +7,6 @@ known. Each sequence adds a bias of its own, since one text can be harder than a
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from paceline.drafting.base import Guesses
 from paceline.sampling.filters import Scores
 
@@ -88,14 +86,16 @@ def lookup_features(found: Guesses | None, depth: int) -> dict[int, Features]:
 
 def draft_features(scores: Scores, lookup: dict[int, Features]) -> dict[int, Features]:
     """For the draft's best guesses and lookup's."""
-    weights = np.exp((scores.values - scores.values.max()) * _SHARPNESS)
-    chances = dict(zip(scores.tokens.tolist(), (weights / weights.sum()).tolist(), strict=True))
-    best = sorted(chances, key=chances.__getitem__, reverse=True)[:BRANCHES]
+    ranked = sorted(zip(scores.values.tolist(), scores.tokens.tolist(), strict=True), reverse=True)
+    top = ranked[0][0]
+    weights = {token: math.exp((value - top) * _SHARPNESS) for value, token in ranked}
+    total = sum(weights.values())
+    best = [token for _, token in ranked[:BRANCHES]]
     strength = {token: (own[1], math.exp(own[2])) for token, own in lookup.items()}
     backing = sum(length * share for length, share in strength.values())
     features: dict[int, Features] = {}
     for token in (*best, *lookup):
-        chance = min(max(chances.get(token, 0.0), 0.002), 0.998)
+        chance = min(max(weights.get(token, 0.0) / total, 0.002), 0.998)
         length, share = strength.get(token, (0.0, 0.0))
         own = length * share
         features[token] = (1.0, math.log(chance / (1 - chance)), share, own, backing - own)

@@ -87,7 +87,7 @@ class DraftPacer:
         if self.probe:
             (root, price), self.probe = self.probe, None
             own = [child for child in root.children or () if is_drafts_own(child.features)]
-            if own and own[0].token == root.sequence.tokens[root.record.length]:
+            if own and own[0].token in root.sequence.tokens[root.record.length :][:1]:
                 self.savings += price
 
     def _worth_asking(
@@ -97,7 +97,7 @@ class DraftPacer:
             return list(needs)[:1]
         if next(iter(needs)).parent is not None:  # one more level: each node's best child
             nodes, gain = _gain({n: n.record.reaches[:1] for n in needs}, reaches, market)
-            seconds = self._seconds(len(nodes), len(nodes), context)
+            seconds = self.costs.seconds(len(nodes), len(nodes), context)
             return nodes if gain > market.rate * seconds else []
 
         nodes, gain = _gain({root: root.record.reaches for root in needs}, reaches, market)
@@ -126,14 +126,9 @@ class DraftPacer:
     def _round_seconds(self, needs: dict[Candidate, int], context: float) -> tuple[float, float]:
         """A usual round's drafting for these roots, and what they need beyond it to catch up."""
         count = len(needs)
-        first = self._seconds(round(self.usual_rows * count), count, context)
-        later = self._seconds(count, count, context) * (self.usual_passes - 1)
-        return first + later, max(0.0, self._seconds(sum(needs.values()), count, context) - first)
-
-    def _seconds(self, rows: int, sequences: int, context: float) -> float:
-        curve = self.costs.curve(sequences, context)
-        most = len(curve) - 1
-        return float(curve[min(rows, most)]) * max(1.0, rows / most)
+        first = self.costs.seconds(round(self.usual_rows * count), count, context)
+        later = self.costs.seconds(count, count, context) * (self.usual_passes - 1)
+        return first + later, max(0.0, self.costs.seconds(sum(needs.values()), count, context) - first)
 
 
 def _gain(

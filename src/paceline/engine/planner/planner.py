@@ -74,9 +74,12 @@ class Planner:
         )
         if not self.costs.most_rows_seen or widest < base:
             widest = base
-        seconds = self.costs.curve(len(roots), context)[base : widest + 1]
+
+        def seconds(guesses: int) -> float:
+            return self.costs.seconds(base + guesses, len(roots), context)
+
         speed_up = max(1.0, self.recent_tokens / self.recent_time)
-        market = Market(seconds, rate=speed_up * len(roots) / seconds[0])
+        market = Market(seconds, widest - base, rate=speed_up * len(roots) / seconds(0))
 
         chosen = self._grow(roots, market, context) if widest > base else []
         trees = {root.subject: Tree(root) for root in roots}
@@ -85,7 +88,7 @@ class Planner:
             if node.parent in tree.rows and len(tree.nodes) < MAX_TREE_NODES:
                 tree.add(node)
         rows = sum(len(tree.nodes) for tree in trees.values())
-        self.round = _Round(roots, rows, prompt_rows, context, seconds[0], started)
+        self.round = _Round(roots, rows, prompt_rows, context, market.plain, started)
         return [Proposal(tree) for tree in trees.values()]
 
     def learn(self, step_seconds: float) -> None:

@@ -4,7 +4,7 @@ import math
 
 from llvmlite import ir
 
-from paceline.backends.cpu.kernels.emitter import F32, I8, I16, I32, Emitter, Value, vector
+from paceline.backends.cpu.kernels.emitter import F32, I16, I32, Emitter, Type, Value, vector
 
 FP16_MAX = 65504.0
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
@@ -20,7 +20,10 @@ def fma(x: Value, y: "Value | float", addend: "Value | float") -> Value:
 
 def pin(total: Value) -> Value:
     """Keeps LLVM from regrouping a tile's sums, which would spill them from their registers."""
-    return total.emitter.assembly("", "=v,0", total) if total.emitter.isa.dot == "pmadd" else total
+    e = total.emitter
+    if e.isa.dot == "generic":
+        return total
+    return e.assembly("", "=w,0" if e.isa.dot == "sdot" else "=v,0", total)
 
 
 def round_to_int(x: Value) -> Value:
@@ -97,25 +100,24 @@ def dot_shorts(total: Value | None, x: Value, y: Value) -> Value:
     return _add(total, _generic_dot(x, y, "sext"))
 
 
-def dot_bytes(total: Value, codes: Value, x: Value) -> Value:
-    """Adds to each 32-bit lane the four products of its bytes.
+def dot_bytes(total: Value | None, codes: Value, x: Value) -> Value:
+    """Adds to each int32 lane the four products of its bytes; with "pmadd", two to each int16.
 
-    `x` is signed; `codes` are signed for "sdot", and unsigned elsewhere. With "pmadd" a lane holds
-    two int16 sums, which `dot_shorts` joins later.
+    `x` is signed; `codes` are signed for "sdot", and unsigned elsewhere.
     """
     e = x.emitter
+    if e.isa.dot == "pmadd":
+        shorts = vector(I16, 2 * e.isa.lanes)
+        return _add(total, e.call("llvm.x86.avx2.pmadd.ub.sw", shorts, codes, x))
+    total = total or e.constant(vector(I32, e.isa.lanes), 0)
     if e.isa.dot == "vnni":
         return e.assembly("vpdpbusd $3, $2, $0", "=v,0,v,v", total, codes, x)
     if e.isa.dot == "sdot":
         return e.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, codes, x)
-    if e.isa.dot == "pmadd":
-        shorts = vector(I16, 2 * e.isa.lanes)
-        products = e.call("llvm.x86.avx2.pmadd.ub.sw", shorts, codes, x)
-        return _add(total.view(shorts), products).view(total.type)
     return total + _generic_dot(codes, x, "zext")
 
 
-def broadcast_word(e: Emitter, address: Value, element: ir.IntType) -> Value:
-    """Four bytes from memory in every 32-bit lane, seen as int8 or int16."""
-    parts = 4 if element == I8 else 2
-    return e.load(address, I32).splat(e.isa.lanes).view(vector(element, parts * e.isa.lanes))
+def broadcast_word(address: Value, kind: Type) -> Value:
+    """Four bytes from memory in every 32-bit lane, seen as a vector of that kind."""
+    e = address.emitter
+    return e.load(address, I32).splat(e.isa.lanes).view(kind)

@@ -58,9 +58,12 @@ def write_cache(
     slot = e.load(slot_field, I64)
     page, column = cache + (slot / PAGE_SIZE) * page_stride, slot & (PAGE_SIZE - 1)
     size = 2 * PAGE_SIZE * head_dim
+    e.prefetch_row(keys, 4 * heads * head_dim)
+    e.prefetch_row(values, 4 * heads * head_dim)
+    e.prefetch_row(page, size, "write")
     with e.loop(0, heads) as head:
         at, stored = head * (4 * head_dim), page + head * (2 * size)
-        e.prefetch(stored + 2 * size, size)
+        e.prefetch(stored + 2 * size, size, "write")
         key = to_float16(_rotated_head(e, keys + at, norm, eps, rotary, head_dim))
         for dimension in range(head_dim):
             e.store(stored + column * 2 + 2 * PAGE_SIZE * dimension, key.lane(dimension))
@@ -94,19 +97,28 @@ def score_tile(
 ) -> None:
     """scores[row, key] for every key of the pages that hold keys `start` to `stop`."""
     last = (stop - 1) / PAGE_SIZE
-    with e.loop(start / PAGE_SIZE, last + 1) as index:
-        keys = _page(e, cache, page_stride, table, index)
-        ahead = _page(e, cache, page_stride, table, (index + _PAGES_AHEAD).at_most(last))
-        totals = [Variable(e.constant(vector(F32, PAGE_SIZE), 0.0)) for _ in range(rows)]
+    # Few rows make too few independent sums to keep the multipliers busy, so take two pages.
+    together = 2 if 2 * rows <= e.isa.query_rows else 1
+    with e.loop(start / PAGE_SIZE, last + 1, together) as first_index:
+        indexes = [(first_index + step).at_most(last) for step in range(together)]
+        pages = [_page(e, cache, page_stride, table, index) for index in indexes]
+        later = [(index + _PAGES_AHEAD).at_most(last) for index in indexes]
+        aheads = [_page(e, cache, page_stride, table, index) for index in later]
+        zero = e.constant(vector(F32, PAGE_SIZE), 0.0)
+        totals = [[Variable(zero) for _ in pages] for _ in range(rows)]
         with e.loop(0, head_dim, 4) as first:
-            e.prefetch(ahead + first * (2 * PAGE_SIZE), 8 * PAGE_SIZE)
+            for ahead in aheads:
+                e.prefetch(ahead + first * (2 * PAGE_SIZE), 8 * PAGE_SIZE)
             for dimension in (first + step for step in range(4)):
-                line = from_float16(e.load(keys + dimension * (2 * PAGE_SIZE), I16, PAGE_SIZE))
-                for row, total in enumerate(totals):
+                at = dimension * (2 * PAGE_SIZE)
+                lines = [from_float16(e.load(page + at, I16, PAGE_SIZE)) for page in pages]
+                for row, row_totals in enumerate(totals):
                     factor = e.load(queries + dimension * 4 + 4 * head_dim * row, F32)
-                    total.value = fma(line, factor, total.value)
-        for row, total in enumerate(totals):
-            e.store(scores + score_stride * row + index * (4 * PAGE_SIZE), total.value)
+                    for line, total in zip(lines, row_totals, strict=True):
+                        total.value = fma(line, factor, total.value)
+        for row, row_totals in enumerate(totals):
+            for index, total in zip(indexes, row_totals, strict=True):
+                e.store(scores + score_stride * row + index * (4 * PAGE_SIZE), total.value)
 
 
 def softmax(e: Emitter, scores: Value, count: Value, total_out: Value) -> None:
@@ -142,7 +154,7 @@ def mix_tile(
     """out[row] = the sum, over keys `start` to `stop`, of weights[row, key] * value[key]."""
     size = 2 * PAGE_SIZE * head_dim
     # As many dimensions at a time as the registers hold sums for.
-    width = min(head_dim, e.isa.lanes * 2 ** int(math.log2(2 * e.isa.tile_rows / rows)))
+    width = min(head_dim, e.isa.lanes * 2 ** int(math.log2(e.isa.sums / rows)))
     for row in range(rows):
         e.store(out + 4 * head_dim * row, e.constant(vector(F32, head_dim), 0.0))
     last = (stop - 1) / PAGE_SIZE

@@ -6,7 +6,7 @@ carries a fast-math flag, so the order of operations written here is the order t
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from llvmlite import ir
 
@@ -16,6 +16,7 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 Type: TypeAlias = Any
 Operand: TypeAlias = "Value | int | float"
+Use: TypeAlias = Literal["read", "write"]
 vector = ir.VectorType
 
 
@@ -125,6 +126,14 @@ class Value:
         result = folded.fold(combine)
         return combine(result, self.lane(2 * half)) if self.lanes % 2 else result
 
+    def halve_to(self, lanes: int, combine: Any) -> "Value":
+        """Combines every lane with those a multiple of `lanes` away. Both counts are powers of 2."""
+        value = self
+        while value.lanes > lanes:
+            half = value.lanes // 2
+            value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
+        return value
+
     def total(self) -> "Value":
         return self.fold(Value.__add__)
 
@@ -199,11 +208,16 @@ class Emitter:
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, self._pointer(address, value.type), align=1)
 
-    def prefetch(self, address: Value, size: int) -> None:
-        read, keep, data = (self.constant(I32, flag) for flag in (0, 3, 1))
+    def prefetch(self, address: Value, size: int, use: Use = "read") -> None:
+        flags = [self.constant(I32, flag) for flag in (int(use == "write"), 3, 1)]
         for line in range(0, size, 64):
             pointer = Value(self, self._pointer(address + line, I8))
-            self.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, keep, data)
+            self.call("llvm.prefetch.p0", ir.VoidType(), pointer, *flags)
+
+    def prefetch_row(self, address: Value, size: int, use: Use = "read") -> None:
+        """Asks for all of it at once, since another core may hold it, a long wait away."""
+        with self.loop(0, size, 64) as line:
+            self.prefetch(address + line, 64, use)
 
     @contextmanager
     def loop(self, start: "Value | int", stop: "Value | int", step: int = 1) -> Iterator[Value]:

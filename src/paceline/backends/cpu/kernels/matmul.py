@@ -4,7 +4,9 @@ A block's products are summed exactly, as integers, and the blocks are added in 
 output does not depend on how many rows share its tile.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
 
 from paceline.backends.cpu.kernels import arithmetic
 from paceline.backends.cpu.kernels.arithmetic import fma, round_to_int
@@ -25,7 +27,9 @@ from paceline.checkpoint.formats import BLOCK
 # An input block's Euclidean length is held to this, and a block of int16 weights' to twice it,
 # so that their product cannot overflow 32 bits.
 INPUT_BLOCK_LENGTH = 32760.0
-_SUBSCALE_STEPS = 32000.0  # an int8 block's scale is a 16-bit multiple of its row's
+# The scales of int8 inputs are whole multiples of their row's, small enough for 32-bit sums.
+_SUBSCALE_STEPS = 8000.0
+_START, _SCALES = BLOCK, BLOCK + 4  # offsets in a record of int8 inputs
 _TINY = 1e-30
 
 
@@ -39,6 +43,9 @@ def encode_inputs(
     first = own * rows / passes
     step = ((own + 1) * rows / passes - first) * layout.record_bytes
     out = tiles + (first * -(-width // BLOCK) + row) * layout.record_bytes
+    e.prefetch_row(x, 4 * width)
+    with e.loop(0, 1 + -(-width // BLOCK)) as record:
+        e.prefetch(out + record * step, layout.record_bytes, "write")
 
     def blocks() -> Iterator[tuple[Value, Value]]:
         for index, lanes in e.chunks(width, BLOCK):
@@ -56,9 +63,9 @@ def encode_inputs(
     def size(values: Value) -> Value:
         if layout.inputs == "int16":
             return (values * values).total()
-        return values.unary("fabs").largest()
+        return _byte_steps(layout, values)
 
-    largest = Variable(e.constant(F32, _TINY))
+    largest = Variable(size(e.constant(vector(F32, BLOCK), 0.0)) + _TINY)
     poison = Variable(e.constant(vector(F32, BLOCK), 0.0))  # carries a NaN through the integers
     for values, _ in blocks():
         largest.value = largest.value.at_least(size(values))
@@ -69,30 +76,55 @@ def encode_inputs(
         for values, block in blocks():
             e.store(block, round_to_int(values * inverse).convert("trunc", I16))
     else:
-        scale = largest.value / (127 * _SUBSCALE_STEPS)
+        scale = largest.value.largest() / _SUBSCALE_STEPS
+        inverse = scale.like(1.0) / scale
         for values, block in blocks():
-            _encode_int8_block(layout, values, size(values), scale, block)
+            _encode_bytes(layout, values * inverse, block)
     e.store(out, scale + poison.value.total())
 
 
-def _encode_int8_block(
-    layout: Layout, values: Value, largest: Value, row_scale: Value, block: Value
-) -> None:
-    """32 codes; the start of each sum, which cancels `code_offset`; the block's own scale."""
-    e = values.emitter
-    steps = round_to_int(largest / (row_scale * 127) + 0.5).at_least(1)
-    subscale = steps.convert("sitofp", F32)
-    codes = round_to_int(values * (row_scale.like(1.0) / (row_scale * subscale)))
+def _scale_sets(layout: Layout) -> list[list[int]]:
+    """The inputs of a block that share a scale: those whose products go into one sum."""
+    if layout.isa.dot != "pmadd":
+        return [list(range(BLOCK))]
+    size = 4 * layout.short_run  # a lane holds two int16 sums, each over two of its four bytes
+    return [
+        [index for index in range(start, start + size) if index % 4 // 2 == half]
+        for start in range(0, BLOCK, size)
+        for half in (0, 1)
+    ]
+
+
+def _byte_steps(layout: Layout, values: Value) -> Value:
+    """For each set of inputs, the finest step at which they can be bytes."""
+    sets = _scale_sets(layout)
+    count = len(sets[0])
+    by_member = values.pick([members[index] for index in range(count) for members in sets])
+    sizes = by_member.unary("fabs")
+    if layout.isa.dot != "pmadd" or layout.codes == "q4_0":
+        return sizes.halve_to(len(sets), Value.at_least) * (1 / 127)
+    # Times codes of up to 255, neither the positive nor the negative inputs may pass 16 bits.
+    signed = by_member.halve_to(len(sets), Value.__add__).unary("fabs")
+    return (sizes.halve_to(len(sets), Value.__add__) + signed) * (0.5 / (128 - count / 2))
+
+
+def _encode_bytes(layout: Layout, values: Value, block: Value) -> None:
+    """32 codes; the start of the block's sum, which cancels `code_offset`; the sets' scales.
+
+    `values` are in units of the row's scale, and each set's scale is a whole number of those.
+    """
+    e, sets = values.emitter, _scale_sets(layout)
+    owners = [next(n for n, members in enumerate(sets) if i in members) for i in range(BLOCK)]
+    steps = round_to_int(_byte_steps(layout, values) + 0.5).at_least(1)
+    scales = steps.convert("sitofp", F32)
+    codes = round_to_int(values * (scales.like(1.0) / scales).pick(owners))
     e.store(block, codes.convert("trunc", I8))
-    if e.isa.dot == "pmadd":  # a lane holds two int16 sums, each over two of its four bytes
-        halves = [[i for i in range(BLOCK) if i % 4 // 2 == half] for half in (0, 1)]
-        for half, lanes in enumerate(halves):
-            start = codes.pick(lanes).total() * -layout.code_offset
-            e.store(block + (BLOCK + 2 * half), start.convert("trunc", I16))
-        e.store(block + (BLOCK + 4), steps * 0x10001)
+    if e.isa.dot == "pmadd":
+        e.store(block + _START, (codes * steps.pick(owners)).total() * -layout.code_offset)
+        e.store(block + _SCALES, steps.convert("trunc", I16))
     else:
-        e.store(block + BLOCK, codes.total() * -layout.code_offset)
-        e.store(block + (BLOCK + 4), subscale)
+        e.store(block + _START, codes.total() * -layout.code_offset)
+        e.store(block + _SCALES, scales)
 
 
 def tile(
@@ -116,13 +148,18 @@ def tile(
     zero = e.constant(vector(F32, lanes), 0.0)
     totals = [[Variable(zero), Variable(zero)] for _ in range(rows)]
     places = [row * layout.record_bytes for row in range(rows)]
+    for row in range(rows):
+        e.prefetch(out + out_stride * row, 8 * lanes, "write")
+        e.prefetch(residual + residual_stride * row, 8 * lanes)
     with e.loop(0, blocks) as index:
         block = weights + index * layout.block_bytes
         records = x + (index + 1) * (rows * layout.record_bytes)
         inputs = [records + place for place in places]
         ahead = prefetch + index * prefetch_step
-        add_block = _float_block if layout.codes == "float32" else _integer_block
-        add_block(layout, block, inputs, totals, ahead)
+        if layout.codes == "float32":
+            _float_block(layout, block, inputs, totals, ahead)
+        else:
+            _integer_block(layout, block, inputs, totals, ahead)
     for row, pair in enumerate(totals):
         for half, total in enumerate(pair):
             at = 4 * lanes * half
@@ -164,47 +201,75 @@ def _integer_block(
     ahead: Value,
 ) -> None:
     e, lanes = block.emitter, layout.isa.lanes
-    in_bytes = layout.inputs == "int8"
-    sums: list[list[Value | None]] = [[None, None] for _ in inputs]
-    for k in _steps(layout, ahead):
-        columns = [_codes(e, layout, block + layout.scale_bytes, k, half) for half in (0, 1)]
-        for address, row_sums in zip(inputs, sums, strict=True):
-            values = arithmetic.broadcast_word(e, address + 4 * k, I8 if in_bytes else I16)
-            for index, codes in enumerate(columns):
-                if in_bytes:
-                    so_far = row_sums[index] or e.load(address + BLOCK, I32).splat(lanes)
-                    row_sums[index] = arithmetic.dot_bytes(so_far, codes, values)
-                else:
-                    row_sums[index] = arithmetic.dot_shorts(row_sums[index], codes, values)
+    columns = (
+        [_codes(layout, block + layout.scale_bytes, k, half) for half in (0, 1)]
+        for k in _steps(layout, ahead)
+    )
+    if layout.inputs == "int16":
+        sums = _sums(arithmetic.dot_shorts, columns, inputs, [[None, None] for _ in inputs])
+    elif e.isa.dot == "pmadd":
+        sums = _short_runs(layout, columns, inputs)
+    else:
+        starts = [[e.load(address + _START, I32).splat(lanes)] * 2 for address in inputs]
+        sums = _sums(arithmetic.dot_bytes, columns, inputs, starts)
     widen = arithmetic.from_bfloat16 if layout.codes == "int16" else arithmetic.from_float16
     scales = [widen(e.load(block + 2 * lanes * half, I16, lanes)) for half in (0, 1)]
     for address, row_sums, row_totals in zip(inputs, sums, totals, strict=True):
         for block_sum, scale, total in zip(row_sums, scales, row_totals, strict=True):
-            assert block_sum is not None
-            if in_bytes:
-                value = _apply_subscale(block_sum, address + (BLOCK + 4))
-            else:
-                value = block_sum.convert("sitofp", F32)
+            value = block_sum.convert("sitofp", F32)
+            if layout.inputs == "int8" and e.isa.dot != "pmadd":
+                value *= e.load(address + _SCALES, F32)
             total.value = arithmetic.pin(fma(value, scale, total.value))
 
 
-def _codes(e: Emitter, layout: Layout, codes: Value, k: int, half: int) -> Value:
+def _codes(layout: Layout, codes: Value, k: int, half: int) -> Value:
     """Input group `k` of one half of the panel's outputs."""
-    lanes = e.isa.lanes
+    e, lanes = codes.emitter, layout.isa.lanes
     if layout.codes == "q4_0":  # a byte holds the same input of both halves
         both = e.load(codes + 4 * lanes * k, I16, 2 * lanes)
         return ((both >> 4 * half) & 0x0F0F).view(vector(I8, 4 * lanes))
-    index, count = 2 * k + half, layout.group * lanes
-    if layout.codes == "int16":
-        return e.load(codes + 2 * count * index, I16, count)
-    loaded = e.load(codes + count * index, I8, count)
-    return loaded if layout.inputs == "int8" else loaded.convert("sext", I16)
+    element = I16 if layout.codes == "int16" else I8
+    return e.load(codes + 4 * lanes * (2 * k + half), element, layout.group * lanes)
 
 
-def _apply_subscale(block_sum: Value, subscale: Value) -> Value:
-    e = block_sum.emitter
-    if e.isa.dot != "pmadd":
-        return block_sum.convert("sitofp", F32) * e.load(subscale, F32)
-    # The multiplication that joins a lane's two sums applies the scale at no further cost.
-    steps = arithmetic.broadcast_word(e, subscale, I16)
-    return arithmetic.dot_shorts(None, block_sum.view(steps.type), steps).convert("sitofp", F32)
+def _sums(
+    dot: Callable[[Value | None, Value, Value], Value],
+    columns: Iterable[list[Value]],
+    inputs: list[Value],
+    starts: Sequence[Sequence[Value | None]],
+) -> list[list[Value]]:
+    """[row][half]: `starts` plus the products of these input groups."""
+    sums: Any = starts
+    for k, pair in enumerate(columns):
+        earlier, sums = sums, []
+        for address, row in zip(inputs, earlier, strict=True):
+            values = arithmetic.broadcast_word(address + 4 * k, pair[0].type)
+            sums.append([dot(total, codes, values) for total, codes in zip(row, pair, strict=True)])
+    return list(sums)
+
+
+def _short_runs(
+    layout: Layout, columns: Iterator[list[Value]], inputs: list[Value]
+) -> list[list[Value]]:
+    """AVX2 multiplies bytes into 16 bits. A run of input groups is summed there, and the
+    multiplication that then widens the sums applies their scales at no further cost.
+    """
+    e, run = inputs[0].emitter, layout.short_run
+    sums: list[Any] = [None] * len(inputs)
+    for index in range(BLOCK // layout.group // run):
+        own: Iterable[list[Value]] = islice(columns, run)
+        # A short run's codes stay in registers while the rows take turns; a long run's sums do.
+        turns = [range(len(inputs))]
+        if run <= 4:
+            own, turns = list(own), [range(row, row + 1) for row in range(len(inputs))]
+        for rows in turns:
+            places = [inputs[row] + 4 * run * index for row in rows]
+            shorts = _sums(arithmetic.dot_bytes, own, places, [[None, None]] * len(rows))
+            for row, pair in zip(rows, shorts, strict=True):
+                steps = arithmetic.broadcast_word(inputs[row] + (_SCALES + 4 * index), pair[0].type)
+                so_far = sums[row] or [e.load(inputs[row] + _START, I32).splat(e.isa.lanes)] * 2
+                sums[row] = [
+                    arithmetic.dot_shorts(total, short, steps)
+                    for total, short in zip(so_far, pair, strict=True)
+                ]
+    return sums

@@ -45,6 +45,8 @@ def gather(e: Emitter, x: Value, stride: Value, row: Value, out: Value, *, width
 
 
 def rms_norm(e: Emitter, x: Value, weight: Value, eps: Value, out: Value, *, width: int) -> None:
+    e.prefetch_row(x, 4 * width)
+    e.prefetch_row(weight, 4 * width)
     squares = _dot(e, width, lambda index, lanes: (_floats(x, index, lanes),) * 2)
     factor = squares.like(1.0) / (squares / width + eps.as_float()).unary("sqrt")
     for index, lanes in e.chunks(width):
@@ -52,6 +54,8 @@ def rms_norm(e: Emitter, x: Value, weight: Value, eps: Value, out: Value, *, wid
 
 
 def swiglu(e: Emitter, gate: Value, up: Value, out: Value, *, width: int) -> None:
+    e.prefetch_row(gate, 4 * width)
+    e.prefetch_row(up, 4 * width)
     for index, lanes in e.chunks(width):
         x = _floats(gate, index, lanes)
         e.store(out + index * 4, x / (exp(x * -1.0) + 1.0) * _floats(up, index, lanes))
