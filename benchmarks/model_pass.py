@@ -1,0 +1,27 @@
+"""A model's forward pass by itself, for the benchmarks that need no engine."""
+
+from paceline.backends.base import Limits, Ops, Program
+from paceline.backends.batch import PAGE_SIZE
+from paceline.backends.selection import create_backend
+from paceline.checkpoint.formats import Quantization
+from paceline.checkpoint.source import Checkpoint
+from paceline.models.weights import decoder_weights
+
+
+def load_pass(
+    name: str, quantization: Quantization | None, tokens: int, backend_name: str = "cpu"
+) -> tuple[Program, list[int], int]:
+    """A program that gives logits, the pages for a context of `tokens`, and the weights' bytes."""
+    backend = create_backend(backend_name, "cpu")
+    weights = decoder_weights(Checkpoint.open(name))
+    weights.set_format(quantization)
+    model = weights.load(backend)
+    config, pages = model.config, list(range(-(-tokens // PAGE_SIZE)))
+    shape = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
+    cache = backend.new_cache(len(pages), *shape).zero_()
+
+    def graph(ops: Ops) -> list:
+        return [model.lm_head(ops, model(ops, cache)[0])]
+
+    program = backend.compile(graph, Limits(tokens, 1, tokens))
+    return program, pages, weights.device_bytes(backend)
