@@ -25,6 +25,9 @@ from paceline.text.tokenizer import Tokenizer
 
 DEFAULT_WIDTH = 4  # of a fixed chain, for a draft that has no block
 _COMPACT: Quantization = "q4_0"
+# Where even a compact head is this share of the target, a draft keeps to the first quarter of the
+# vocabulary: BPE numbers tokens by frequency. Larger vocabularies mix languages, and do not.
+_COSTLY_HEAD, _ORDERED_VOCABULARIES = 0.05, range(16_384, 65_537)
 
 
 class Built(NamedTuple):
@@ -63,11 +66,22 @@ def _quantizable(weights: Weights[Decoder] | Weights[DFlash]) -> bool:
 def _exact_rows(weights: Weights[Decoder], backend: Backend) -> Tensor:
     """The head as the checkpoint has it, which is the embedding where the two are tied."""
     [name] = weights.matrices[HEAD].names
-    return (
-        weights.checkpoint.tensor(name).to(backend.device)
-        if name == HEAD
-        else weights.model.embedding
-    )
+    if name != HEAD:
+        return weights.model.embedding
+    return weights.checkpoint.tensor(name).to(backend.device)
+
+
+def _compact_head(setting: Setting) -> MatrixSource | None:
+    """A cheaper copy of the target's head to shortlist with, if there can be one."""
+    head, backend = setting.target.matrices[HEAD], setting.backend
+    vocabulary, width = head.shape
+    if setting.config.fixed or width % BLOCK:
+        return None
+    compact = replace(head, quantization=_COMPACT)
+    costly = backend.matrix_bytes(compact) > _COSTLY_HEAD * setting.target.device_bytes(backend)
+    if costly and vocabulary in _ORDERED_VOCABULARIES:
+        return replace(compact, height=vocabulary // 4)
+    return None if compact == head else compact
 
 
 class DFlashDraft:
@@ -80,9 +94,7 @@ class DFlashDraft:
         if not fixed and setting.backend.device.type == "cpu":
             quantization = "q8_0" if _quantizable(self.weights) else None
         self.weights.set_format(quantization, setting.config.bf16_emulation)
-        self.compact_head: MatrixSource | None = None
-        if not fixed and target_head.quantization != _COMPACT and target_head.shape[1] % BLOCK == 0:
-            self.compact_head = replace(target_head, quantization=_COMPACT)
+        self.compact_head = _compact_head(setting)
 
         config = self.weights.model.config
         self.config: LayerConfig = config
