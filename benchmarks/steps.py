@@ -1,6 +1,6 @@
 """What a pass costs by its number of rows, and how fast a prompt is read.
 
-    python benchmarks/steps.py MODEL [FORMAT ...]    # none, q8_0, q4_0
+python benchmarks/steps.py MODEL [FORMAT ...]    # none, q8_0, q4_0
 """
 
 import statistics

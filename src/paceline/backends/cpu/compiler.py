@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from paceline.backends.cpu.disk_cache import DiskCache
+from paceline.backends.batch import PAGE_SIZE
+from paceline.backends.cpu.disk_cache import DiskCache, digest
 from paceline.backends.cpu.isa import Isa, host_features
 from paceline.backends.cpu.kernels.emitter import Emitter
+
+logger = logging.getLogger("paceline")
 
 Generator = Callable[..., None]
 
@@ -54,25 +58,28 @@ class Compiler:
         target = binding.Target.from_triple(binding.get_process_triple())
         self.machine = target.create_target_machine(cpu, features, opt=3, jit=True)
         self.engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine)
-        identity = (isa, cpu, features, llvmlite.__version__, source_version())
-        self.folder = f"kernels/{isa.name}-{_digest(identity)}"
+        identity = (isa, cpu, features, llvmlite.__version__, PAGE_SIZE, source_version())
+        self.folder = f"kernels/{isa.name}-{digest(identity)}"
         self.addresses: dict[tuple[Any, ...], int] = {}
+        self.announced = False
 
     def address(self, generator: Generator, **constants: Any) -> int:
         key = (generator, *constants.items())
         if key not in self.addresses:
-            name = f"{generator.__name__}_{_digest(constants)}"
-            path = self.cache.folder / self.folder / name
-            if path.exists():
-                code = path.read_bytes()
-            else:
+            name = f"{generator.__name__}_{digest(constants)}"
+            code = self.cache.load_checked(f"{self.folder}/{name}")
+            if code is None:
+                self._announce()
                 code = assemble(generate(name, self.isa, generator, constants), self.machine)
-                self.cache.save(f"{self.folder}/{name}", [code])
+                self.cache.save_checked(f"{self.folder}/{name}", code)
             self.engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self.engine.finalize_object()
             self.addresses[key] = self.engine.get_function_address(name)
         return self.addresses[key]
 
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:20]
+    def _announce(self) -> None:
+        if not self.announced:
+            logger.info(
+                "Compiling %s kernels for this model. Later launches skip this.", self.isa.name
+            )
+        self.announced = True

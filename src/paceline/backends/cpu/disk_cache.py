@@ -1,7 +1,9 @@
 """Files that save work on the next launch, and that may be deleted at any time."""
 
+import hashlib
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,10 +12,31 @@ from typing import Any
 logger = logging.getLogger("paceline")
 
 
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]
+
+
 class DiskCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.writable = True
+
+    def discard_others(self, name: str, keep: str) -> None:
+        """Empties a folder of all but one entry: the rest were made from files since replaced."""
+        for entry in (self.folder / name).glob("*"):
+            if entry.name != keep:
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def load_checked(self, name: str) -> bytes | None:
+        """What `save_checked` wrote, if it is still there and whole."""
+        try:
+            saved = (self.folder / name).read_bytes()
+        except OSError:
+            return None
+        return saved[32:] if saved[:32] == hashlib.sha256(saved[32:]).digest() else None
+
+    def save_checked(self, name: str, data: bytes) -> None:
+        self.save(name, [hashlib.sha256(data).digest(), data])
 
     def save(self, name: str, parts: Iterable[Any]) -> None:
         """Writes the buffers whole or not at all, so launches can overlap or be killed."""

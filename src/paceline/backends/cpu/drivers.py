@@ -153,6 +153,12 @@ def rotary(position: Any, inverse_frequencies: Any, half: int, out: Any) -> None
         out[index], out[half + index] = np.cos(angle), np.sin(angle)
 
 
+@njit(inline="always")
+def _outranks(value: float, other: float) -> bool:
+    """NaN comes first, so that it is noticed."""
+    return not (value <= other or np.isnan(other))
+
+
 @_driver(_FLOATS, _INT, _INT, _INT, _FLOATS, _INTS)
 def top_k(x: Any, width: int, k: int, ids: int, values: Any, columns: Any) -> None:
     """An insertion sort that skips, with vectors, each stretch holding nothing large enough."""
@@ -160,13 +166,13 @@ def top_k(x: Any, width: int, k: int, ids: int, values: Any, columns: Any) -> No
         if k <= start <= width - _SCAN:
             floor, larger = values[k - 1], False
             for offset in range(_SCAN):
-                larger |= x[start + offset] > floor
+                larger |= not x[start + offset] <= floor
             if not larger:
                 continue
         for column in range(start, min(start + _SCAN, width)):
-            if column < k or x[column] > values[k - 1]:
+            if column < k or _outranks(x[column], values[k - 1]):
                 place = min(column, k - 1)
-                while place and x[column] > values[place - 1]:
+                while place and _outranks(x[column], values[place - 1]):
                     values[place], columns[place] = values[place - 1], columns[place - 1]
                     place -= 1
                 values[place], columns[place] = x[column], column

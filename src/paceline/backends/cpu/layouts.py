@@ -19,6 +19,8 @@ from paceline.checkpoint.formats import BLOCK, Quantization
 Codes = Literal["float32", "int16", "q8_0", "q4_0"]
 Inputs = Literal["float32", "int16", "int8"]
 
+# A record of int8 inputs holds the codes, an int32 to start the block's sum from, and the scales.
+START_AT, SCALES_AT = BLOCK, BLOCK + 4
 _CODE_BITS = {"float32": 32, "int16": 16, "q8_0": 8, "q4_0": 4}
 
 

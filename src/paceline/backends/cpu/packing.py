@@ -1,6 +1,5 @@
 """Packs a checkpoint's matrices as `layouts` describes, once: the result is kept on disk."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline.backends.base import MatrixSource
-from paceline.backends.cpu.disk_cache import DiskCache
-from paceline.backends.cpu.kernels.matmul import INPUT_BLOCK_LENGTH
+from paceline.backends.cpu.disk_cache import DiskCache, digest
+from paceline.backends.cpu.kernels.inputs import INPUT_BLOCK_LENGTH
 from paceline.backends.cpu.layouts import Layout
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.checkpoint.formats import BLOCK, Blocks, quantize
@@ -30,13 +29,15 @@ class PackedMatrix:
     data: np.ndarray  # uint8 [panels, blocks, bytes]
 
 
-def load_packed(source: MatrixSource, layout: Layout, cache: DiskCache, threads: int) -> PackedMatrix:
+def load_packed(
+    source: MatrixSource, layout: Layout, cache: DiskCache, threads: int
+) -> PackedMatrix:
     outputs, inputs = source.shape
     shape = layout.packed_shape(outputs, inputs)
     data = aligned_bytes(math.prod(shape)).reshape(shape)
-    identity = (_LAYOUT_VERSION, source.names, outputs, layout.isa.name, layout.codes)
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
-    name = f"weights/{source.checkpoint.fingerprint}/{digest}"
+    identity = (_LAYOUT_VERSION, source.names, outputs, layout)
+    home = f"weights/{digest(source.checkpoint.folder.resolve())}"
+    name = f"{home}/{source.checkpoint.fingerprint}/{digest(identity)}"
     path = cache.folder / name
     if path.exists() and path.stat().st_size == data.nbytes:
         with path.open("rb") as file:
@@ -51,6 +52,7 @@ def load_packed(source: MatrixSource, layout: Layout, cache: DiskCache, threads:
 
         _in_parallel(pack_from, range(0, len(data), step), threads)
         if data.nbytes >= _WORTH_CACHING:
+            cache.discard_others(home, keep=source.checkpoint.fingerprint)
             cache.save(name, [data.data])
     return PackedMatrix(layout, outputs, data)
 

@@ -12,7 +12,7 @@ from paceline.backends.base import Limits, Norm
 from paceline.backends.batch import PAGE_SIZE, Batch
 from paceline.backends.cpu import drivers
 from paceline.backends.cpu.compiler import Compiler, Generator
-from paceline.backends.cpu.kernels import attention, matmul, rows
+from paceline.backends.cpu.kernels import attention, inputs, matmul, rows
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.backends.cpu.packing import PackedMatrix
 from paceline.backends.cpu.program import Activations, BatchBuffers
@@ -78,7 +78,7 @@ class Recorder:
         layout, (panels, blocks, block_bytes) = weight.layout, weight.data.shape
         count, row_bytes = self.activations.count_of(x), (1 + blocks) * layout.record_bytes
         encoded = self.activations.scratch(row_bytes)
-        encode = self.compiler.address(matmul.encode_inputs, layout=layout, width=x.shape[1])
+        encode = self.compiler.address(inputs.encode, layout=layout, width=x.shape[1])
         self._each_row(x, encode, x, _ITEM, count, encoded)
         out = self._like(x, weight.outputs)
         job = self._job(

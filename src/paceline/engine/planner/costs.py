@@ -15,7 +15,9 @@ _PRIOR_SLOPE, _SLOPE_SPREAD = 0.03, 0.12  # of a one-row pass, for each further 
 _PRIOR_KEY_COSTS, _KEY_SPREADS = (0.1, 0.02), (0.1, 0.04)  # for 1,000 keys: read, and for each row
 _NOISE, _SCALE_DRIFT, _REVERSION = 0.06, 0.015, 0.001
 _OUTLIER = 2.5  # standard deviations
-_FAMILIAR, _FILTER_INTERVAL = 6, 0.02  # timings of one size; seconds
+_DOUBT = 1.25  # how far the estimate of a plain pass may rise above its last timing
+_PLAIN_INTERVALS = (24, 384)  # passes; at first, and at most
+_FAMILIAR, _FILTER_INTERVAL = 6, 0.04  # timings of one size; seconds
 
 
 class CostModel:
@@ -31,6 +33,8 @@ class CostModel:
         self.most_rows_seen = 0
         self.times_seen = [0] * (most_rows + 1)
         self.last_surprise = self.unfiltered = 0.0
+        self.plain_seconds: dict[int, float] = {}  # the last such pass, by number of sequences
+        self.since_plain, self.plain_interval = 0, _PLAIN_INTERVALS[0]
         self._tabulate()
 
     def seconds(self, rows: int, sequences: int, context: float) -> float:
@@ -39,14 +43,27 @@ class CostModel:
         base = self.by_rows[rows] if rows <= most else self.by_rows[most] * rows / most
         return base + (sequences * self.each_sequence + rows * self.each_row) * context
 
+    def needs_plain_pass(self, sequences: int, context: float) -> bool:
+        """Only a pass with no guesses tells a slow machine from costly rows."""
+        timed = self.plain_seconds.get(sequences)
+        if timed is None or self.since_plain >= self.plain_interval:
+            return True
+        return self.seconds(sequences, sequences, context) > _DOUBT * timed
+
     def observe(self, rows: int, sequences: int, context: float, seconds: float) -> None:
         if seconds <= 0 or rows >= len(self.basis):
             return
+        after_guesses = rows == sequences and self.since_plain > 0
+        self.since_plain += 1
+        if rows == sequences:
+            if self.since_plain > self.plain_interval:
+                self.plain_interval = min(4 * self.plain_interval, _PLAIN_INTERVALS[1])
+            self.plain_seconds[sequences], self.since_plain = seconds, 0
         # Filtering costs a few percent of a small model's pass, so only the news is filtered.
         self.unfiltered += seconds
         expected = self.seconds(rows, sequences, context)
-        familiar = self.times_seen[rows] >= _FAMILIAR and abs(seconds / expected - 1) < 0.5
-        if familiar and self.unfiltered < _FILTER_INTERVAL:
+        familiar = self.times_seen[rows] >= _FAMILIAR and abs(seconds / expected - 1) < 0.25
+        if familiar and self.unfiltered < _FILTER_INTERVAL and not after_guesses:
             return
         self.unfiltered = 0.0
         self.times_seen[rows] += 1
@@ -67,15 +84,17 @@ class CostModel:
         slope[0] = 1
         surprise = math.log(seconds / shape) - self.state[0]
         if not self.most_rows_seen:
-            self.state[0], self.spread[0, 0] = surprise, 1.0
+            self.state[0], self.spread[0, 0] = surprise, _NOISE**2
             surprise = 0.0
         self.most_rows_seen = max(self.most_rows_seen, rows)
 
-        # One wild timing is a hiccup, and counts for little. Two alike mean the machine changed.
+        # One slow timing is a hiccup, and counts for little. A second, or a fast one, means that
+        # something changed: the machine's speed or the cost of rows, so both are doubted.
         limit = _OUTLIER * math.sqrt(slope @ self.spread @ slope + _NOISE**2)
         wild = surprise if abs(surprise) > limit else 0.0
-        if wild * self.last_surprise > 0:
-            self.spread[0, 0] += min(wild**2, self.last_surprise**2)
+        change = -wild if wild < 0 else min(wild, max(self.last_surprise, 0.0))
+        self.spread[0, 0] += change**2
+        self.spread += self.prior_spread * (change / _SLOPE_SPREAD) ** 2 / 4
         self.last_surprise = wild
         shared = self.spread @ slope
         variance = max(slope @ shared + _NOISE**2, (surprise / _OUTLIER) ** 2)

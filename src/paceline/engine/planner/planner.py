@@ -68,11 +68,11 @@ class Planner:
         roots = [self._root(sequence) for sequence in sequences]
         context = sum(root.record.length for root in roots) / len(roots)
         base = len(roots) + prompt_rows
-        # Go at most twice as wide as has been timed: the first round is a plain one.
+        # Go at most twice as wide as has been timed.
         widest = min(
             self.step_rows, 2 * self.costs.most_rows_seen + 2, base + MAX_TREE_NODES * len(roots)
         )
-        if not self.costs.most_rows_seen or widest < base:
+        if widest < base or (not prompt_rows and self.costs.needs_plain_pass(base, context)):
             widest = base
 
         def seconds(guesses: int) -> float:
@@ -96,15 +96,15 @@ class Planner:
             return
         roots, rows, prompt_rows, context, plain_seconds, started = self.round
         tokens = sum(self._score_guesses(root) for root in roots)
+        elapsed = self.clock() - started
+        if self.pacer:
+            self.pacer.earn(elapsed)
         if prompt_rows:  # such rows skip the head, and see other keys
             return
-        elapsed = self.clock() - started
         if self.costs.most_rows_seen:
             self.recent_tokens += (1 - _RATE_MEMORY) * (tokens / len(roots) - self.recent_tokens)
             self.recent_time += (1 - _RATE_MEMORY) * (elapsed / plain_seconds - self.recent_time)
         self.costs.observe(rows, len(roots), context, step_seconds)
-        if self.pacer:
-            self.pacer.earn(elapsed)
 
     def forget(self, sequence: Sequence) -> None:
         self.records.pop(sequence, None)

@@ -127,7 +127,7 @@ class Value:
         return combine(result, self.lane(2 * half)) if self.lanes % 2 else result
 
     def halve_to(self, lanes: int, combine: Any) -> "Value":
-        """Combines every lane with those a multiple of `lanes` away. Both counts are powers of 2."""
+        """Combines every lane with those a multiple of `lanes` away. Both are powers of 2."""
         value = self
         while value.lanes > lanes:
             half = value.lanes // 2

@@ -1,4 +1,4 @@
-"""The matmul tile, and the encoding of its inputs. `layouts` describes the memory.
+"""The matmul tile. `layouts` describes the memory.
 
 A block's products are summed exactly, as integers, and the blocks are added in order. So an
 output does not depend on how many rows share its tile.
@@ -9,122 +9,19 @@ from itertools import islice
 from typing import Any
 
 from paceline.backends.cpu.kernels import arithmetic
-from paceline.backends.cpu.kernels.arithmetic import fma, round_to_int
+from paceline.backends.cpu.kernels.arithmetic import fma
 from paceline.backends.cpu.kernels.emitter import (
     F32,
     I8,
     I16,
     I32,
-    I64,
     Emitter,
     Value,
     Variable,
     vector,
 )
-from paceline.backends.cpu.layouts import Layout
+from paceline.backends.cpu.layouts import SCALES_AT, START_AT, Layout
 from paceline.checkpoint.formats import BLOCK
-
-# An input block's Euclidean length is held to this, and a block of int16 weights' to twice it,
-# so that their product cannot overflow 32 bits.
-INPUT_BLOCK_LENGTH = 32760.0
-# The scales of int8 inputs are whole multiples of their row's, small enough for 32-bit sums.
-_SUBSCALE_STEPS = 8000.0
-_START, _SCALES = BLOCK, BLOCK + 4  # offsets in a record of int8 inputs
-_TINY = 1e-30
-
-
-def encode_inputs(
-    e: Emitter, x: Value, row: Value, row_count: Value, tiles: Value, *, layout: Layout, width: int
-) -> None:
-    """Encodes one row into its place in `tiles`."""
-    rows = e.load(row_count, I64)
-    passes = (rows + (e.isa.tile_rows - 1)) / e.isa.tile_rows
-    own = ((row + 1) * passes - 1) / rows
-    first = own * rows / passes
-    step = ((own + 1) * rows / passes - first) * layout.record_bytes
-    out = tiles + (first * -(-width // BLOCK) + row) * layout.record_bytes
-    e.prefetch_row(x, 4 * width)
-    with e.loop(0, 1 + -(-width // BLOCK)) as record:
-        e.prefetch(out + record * step, layout.record_bytes, "write")
-
-    def blocks() -> Iterator[tuple[Value, Value]]:
-        for index, lanes in e.chunks(width, BLOCK):
-            values = e.load(x + index * 4, F32, lanes)
-            if lanes < BLOCK:
-                values = values.pick([min(i, lanes) for i in range(BLOCK)], values.like(0.0))
-            yield values, out + (index / BLOCK + 1) * step
-
-    if layout.inputs == "float32":
-        e.store(out, e.constant(F32, 1.0))
-        for values, block in blocks():
-            e.store(block, values)
-        return
-
-    def size(values: Value) -> Value:
-        if layout.inputs == "int16":
-            return (values * values).total()
-        return _byte_steps(layout, values)
-
-    largest = Variable(size(e.constant(vector(F32, BLOCK), 0.0)) + _TINY)
-    poison = Variable(e.constant(vector(F32, BLOCK), 0.0))  # carries a NaN through the integers
-    for values, _ in blocks():
-        largest.value = largest.value.at_least(size(values))
-        poison.value = fma(values, 0.0, poison.value)
-    if layout.inputs == "int16":
-        scale = largest.value.unary("sqrt") / INPUT_BLOCK_LENGTH
-        inverse = scale.like(1.0) / scale
-        for values, block in blocks():
-            e.store(block, round_to_int(values * inverse).convert("trunc", I16))
-    else:
-        scale = largest.value.largest() / _SUBSCALE_STEPS
-        inverse = scale.like(1.0) / scale
-        for values, block in blocks():
-            _encode_bytes(layout, values * inverse, block)
-    e.store(out, scale + poison.value.total())
-
-
-def _scale_sets(layout: Layout) -> list[list[int]]:
-    """The inputs of a block that share a scale: those whose products go into one sum."""
-    if layout.isa.dot != "pmadd":
-        return [list(range(BLOCK))]
-    size = 4 * layout.short_run  # a lane holds two int16 sums, each over two of its four bytes
-    return [
-        [index for index in range(start, start + size) if index % 4 // 2 == half]
-        for start in range(0, BLOCK, size)
-        for half in (0, 1)
-    ]
-
-
-def _byte_steps(layout: Layout, values: Value) -> Value:
-    """For each set of inputs, the finest step at which they can be bytes."""
-    sets = _scale_sets(layout)
-    count = len(sets[0])
-    by_member = values.pick([members[index] for index in range(count) for members in sets])
-    sizes = by_member.unary("fabs")
-    if layout.isa.dot != "pmadd" or layout.codes == "q4_0":
-        return sizes.halve_to(len(sets), Value.at_least) * (1 / 127)
-    # Times codes of up to 255, neither the positive nor the negative inputs may pass 16 bits.
-    signed = by_member.halve_to(len(sets), Value.__add__).unary("fabs")
-    return (sizes.halve_to(len(sets), Value.__add__) + signed) * (0.5 / (128 - count / 2))
-
-
-def _encode_bytes(layout: Layout, values: Value, block: Value) -> None:
-    """32 codes; the start of the block's sum, which cancels `code_offset`; the sets' scales.
-
-    `values` are in units of the row's scale, and each set's scale is a whole number of those.
-    """
-    e, sets = values.emitter, _scale_sets(layout)
-    owners = [next(n for n, members in enumerate(sets) if i in members) for i in range(BLOCK)]
-    steps = round_to_int(_byte_steps(layout, values) + 0.5).at_least(1)
-    scales = steps.convert("sitofp", F32)
-    codes = round_to_int(values * (scales.like(1.0) / scales).pick(owners))
-    e.store(block, codes.convert("trunc", I8))
-    if e.isa.dot == "pmadd":
-        e.store(block + _START, (codes * steps.pick(owners)).total() * -layout.code_offset)
-        e.store(block + _SCALES, steps.convert("trunc", I16))
-    else:
-        e.store(block + _START, codes.total() * -layout.code_offset)
-        e.store(block + _SCALES, scales)
 
 
 def tile(
@@ -210,7 +107,7 @@ def _integer_block(
     elif e.isa.dot == "pmadd":
         sums = _short_runs(layout, columns, inputs)
     else:
-        starts = [[e.load(address + _START, I32).splat(lanes)] * 2 for address in inputs]
+        starts = [[e.load(address + START_AT, I32).splat(lanes)] * 2 for address in inputs]
         sums = _sums(arithmetic.dot_bytes, columns, inputs, starts)
     widen = arithmetic.from_bfloat16 if layout.codes == "int16" else arithmetic.from_float16
     scales = [widen(e.load(block + 2 * lanes * half, I16, lanes)) for half in (0, 1)]
@@ -218,7 +115,7 @@ def _integer_block(
         for block_sum, scale, total in zip(row_sums, scales, row_totals, strict=True):
             value = block_sum.convert("sitofp", F32)
             if layout.inputs == "int8" and e.isa.dot != "pmadd":
-                value *= e.load(address + _SCALES, F32)
+                value *= e.load(address + SCALES_AT, F32)
             total.value = arithmetic.pin(fma(value, scale, total.value))
 
 
@@ -266,8 +163,10 @@ def _short_runs(
             places = [inputs[row] + 4 * run * index for row in rows]
             shorts = _sums(arithmetic.dot_bytes, own, places, [[None, None]] * len(rows))
             for row, pair in zip(rows, shorts, strict=True):
-                steps = arithmetic.broadcast_word(inputs[row] + (_SCALES + 4 * index), pair[0].type)
-                so_far = sums[row] or [e.load(inputs[row] + _START, I32).splat(e.isa.lanes)] * 2
+                steps = arithmetic.broadcast_word(
+                    inputs[row] + (SCALES_AT + 4 * index), pair[0].type
+                )
+                so_far = sums[row] or [e.load(inputs[row] + START_AT, I32).splat(e.isa.lanes)] * 2
                 sums[row] = [
                     arithmetic.dot_shorts(total, short, steps)
                     for total, short in zip(so_far, pair, strict=True)
