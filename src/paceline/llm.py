@@ -2,12 +2,11 @@
 
 import copy
 import dataclasses
-import operator
 import os
-import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Set
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any, Self, TypeAlias
 
 from paceline.engine.sequence import Sequence
@@ -68,7 +67,7 @@ class LLM:
     def generate(self, prompts: Prompt | Items[Prompt], params: Params = None) -> list[Completion]:
         """Continues each text or list of token ids as it stands, with no chat template."""
         prompts = _as_list(prompts, "prompts")
-        if isinstance(prompts, str) or (prompts and hasattr(prompts[0], "__index__")):
+        if isinstance(prompts, str) or (prompts and _is_token(prompts[0])):
             prompts = [prompts]
         return self._complete([self._encode(prompt) for prompt in prompts], params)
 
@@ -106,13 +105,12 @@ class LLM:
         return plain
 
     def reset_prefix_cache(self) -> None:
-        with self._lock:
+        with self.engine.turns.take():
             self.engine.pool.trim(0)
 
     def _start(self, choice: DraftChoice) -> None:
         self.engine, self.max_model_len = self._loader.engine(choice)
         self.description = self._loader.describe(choice)
-        self._lock = threading.RLock()
 
     def _find_end_tokens(self, *configs: Mapping[str, Any]) -> set[int]:
         settings = (config.get("eos_token_id") for config in configs)
@@ -130,12 +128,12 @@ class LLM:
         if isinstance(prompt, str):
             self._check_text_length(len(prompt))
             return self.tokenizer.encode(prompt)
-        try:
-            return [operator.index(token) for token in prompt]
-        except TypeError:
+        tokens = _listed(prompt)
+        if tokens is None or not all(map(_is_token, tokens)):
             raise RequestError(
                 "A prompt should be text or a list of token ids. For messages, use `chat`."
-            ) from None
+            )
+        return [int(token) for token in tokens]
 
     def _encode_chat(self, messages: Any, template_arguments: Mapping[str, Any]) -> list[int]:
         self._check_text_length(len(str(messages)))
@@ -166,6 +164,11 @@ class LLM:
                 f"The prompt has the token {stray}, but this model's are 0 to {vocabulary - 1}."
             )
         sampler = Sampler(params, prompt, self._end_tokens)
+        if params.min_tokens and len(sampler.end_tokens) == vocabulary:
+            raise RequestError(
+                "Every token is a stop token, so min_tokens leaves none to choose. "
+                "Shorten stop_token_ids, or leave min_tokens out."
+            )
         text = TextStream(self.tokenizer, prompt, params.stop)
         max_tokens = min(params.max_tokens or room, room)
         return Sequence(prompt, sampler, text, max_tokens, self.engine.clock())
@@ -173,14 +176,13 @@ class LLM:
     @contextmanager
     def _running(self, sequences: Items[Sequence]) -> Iterator[None]:
         try:
-            with self._lock:
+            with self.engine.turns.take():
                 for sequence in sequences:
                     self.engine.add(sequence)
             yield
         finally:
-            with self._lock:
-                for sequence in sequences:
-                    self.engine.cancel(sequence)
+            for sequence in sequences:
+                self.engine.cancel(sequence)
 
     def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
@@ -189,19 +191,23 @@ class LLM:
         sequences = [self._sequence(*pair) for pair in zip(prompts, each, strict=True)]
         with self._running(sequences):
             for sequence in sequences:
-                while not sequence.finished:
-                    with self._lock:
-                        if not sequence.finished:
-                            self.engine.step()
+                self._step_until(sequence, sequence.max_length)
         return [sequence.completion() for sequence in sequences]
+
+    def _step_until(self, sequence: Sequence, length: int) -> None:
+        """A turn for each step, so that other threads' requests can join."""
+        while True:
+            with self.engine.turns.take():
+                if sequence.finished or len(sequence.tokens) >= length:
+                    return
+                self.engine.step()
 
     def _chunks(self, sequence: Sequence) -> Generator[Chunk, None, None]:
         read, finished = sequence.prompt_length, False
         with self._running([sequence]):
             while not finished:
-                with self._lock:
-                    while len(sequence.tokens) == read and not sequence.finished:
-                        self.engine.step()
+                self._step_until(sequence, read + 1)
+                with self.engine.turns.take():
                     chunk = Chunk("".join(sequence.unread), sequence.tokens[read:])
                     read, finished = len(sequence.tokens), sequence.finished
                     sequence.unread.clear()
@@ -223,10 +229,22 @@ def _settings(config: object) -> object:
     return {} if config is None else config
 
 
+def _is_token(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _listed(given: Any) -> list[Any] | None:
+    """The items of a list, an array or the like; None for anything else."""
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, bytes | Mapping | Set) or not hasattr(given, "__iter__"):
+        return None
+    return list(given)
+
+
 def _as_list(given: Any, name: str) -> Any:
     """Text stays as it is."""
-    if isinstance(given, str):
-        return given
-    if isinstance(given, bytes | Mapping) or not hasattr(given, "__iter__"):
+    items = given if isinstance(given, str) else _listed(given)
+    if items is None:
         raise RequestError(f"{name} should be text or a list, not {type(given).__name__}.")
-    return list(given)
+    return items

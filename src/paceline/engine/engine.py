@@ -10,6 +10,7 @@ from paceline.engine.scheduler import Scheduler
 from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import Proposal, Speculator
 from paceline.engine.target import Target
+from paceline.engine.turns import Turns
 from paceline.engine.verification import walk
 
 
@@ -23,15 +24,18 @@ class Engine:
     ) -> None:
         self.target, self.pool, self.speculator, self.clock = target, pool, speculator, clock
         self.scheduler = Scheduler(pool, target.limits, speculator)
+        self.turns = Turns()  # threads that share the engine `add` and `step` within a turn
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.waiting.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+        self.turns.between(lambda: self.scheduler.remove(sequence))
 
     def step(self) -> None:
         decoding, chunks = self.scheduler.schedule()
+        if not (decoding or chunks):
+            return
         chunk_spans = [self._chunk(sequence, count) for sequence, count in chunks]
         proposals = self.speculator.propose(decoding, sum(count for _, count in chunks))
 

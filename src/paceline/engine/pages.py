@@ -34,8 +34,8 @@ class PagePool:
         return len(self.free) + len(self.idle)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
-        """Starts the sequence on cached pages. Its last token is always left to compute."""
-        while sequence.computed + PAGE_SIZE < len(sequence.tokens):
+        """Starts the sequence on cached pages. A token is always left to prefill."""
+        while sequence.computed + PAGE_SIZE < sequence.prefill_length:
             key = _next_key(sequence)
             if (page := self.pages_by_key.get(key)) is None:
                 break

@@ -27,7 +27,7 @@ class Scheduler:
         rows = self.limits.rows - len(schedule.decoding) * self.speculator.reserved_rows
         prefilling = deque(sequence for sequence in self.running if not sequence.decoding)
         while rows and (sequence := prefilling.popleft() if prefilling else self._admit()):
-            count = min(rows, len(sequence.tokens) - sequence.computed)
+            count = min(rows, sequence.prefill_length - sequence.computed)
             schedule.chunks.append((sequence, count))
             rows -= count
         return schedule

@@ -34,6 +34,13 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def prefill_length(self) -> int:
+        """Tokens to compute in chunks. After preemption the newest is left for an ordinary round,
+        so that rejection sampling and the figures go on as if nothing had happened.
+        """
+        return len(self.tokens) - (self.generated > 0)
+
+    @property
     def decoding(self) -> bool:
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from paceline.backends.base import Backend, Limits, Ops
 from paceline.backends.batch import Batch, slot_of
 from paceline.engine.sequence import Sequence
+from paceline.errors import CheckpointError
 from paceline.models.decoder import Decoder
 
 
@@ -30,11 +31,24 @@ class Logits:
 
     def __init__(self, rows: Tensor, best_values: Tensor, best_tokens: Tensor) -> None:
         self.rows = rows
-        self.best = [token for [token] in best_tokens.tolist()]
-        self.finite = [math.isfinite(value) for [value] in best_values.tolist()]
+        self.best_values, self.best_tokens = best_values.tolist(), best_tokens.tolist()
+
+    def best(self, index: int) -> int:
+        _check_finite(self.best_values[index][0])
+        return int(self.best_tokens[index][0])
 
     def row(self, index: int) -> np.ndarray:
-        return self.rows[index].numpy(force=True)
+        row = self.rows[index].numpy(force=True)
+        _check_finite(row.max())  # the device's best passes over a lone NaN
+        return row
+
+
+def _check_finite(largest: float) -> None:
+    if not math.isfinite(largest):
+        raise CheckpointError(
+            "The model gave logits that are not finite. Its weights are damaged: "
+            "download or convert it again."
+        )
 
 
 class Target:

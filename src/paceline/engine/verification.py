@@ -21,27 +21,24 @@ def walk(
         return logits.row(first + row)
 
     sampler, alternatives = sequence.sampler, sequence.sampler.params.logprobs
-    judged = proposal.judge(row_logits) if proposal.judge and logits.finite[first] else None
     path = [0]
-    while not sequence.finished:
-        row = path[-1]
-        if not logits.finite[first + row]:
-            sequence.error = CheckpointError(
-                "The model gave logits that are not finite. Its weights are damaged: "
-                "download or convert it again."
-            )
-            break
-        if judged:
-            token = judged[len(path) - 1]
-        elif sampler.takes_the_best:
-            token = logits.best[first + row]
-        else:
-            token = sampler.choose(row_logits(row))
-        if alternatives is not None:
-            sequence.logprobs.append(log_probabilities(row_logits(row), token, alternatives))
-        sequence.append(token, now)
-        child = proposal.tree.children.get((row, token))
-        if child is None or (judged and len(judged) == len(path)):
-            break
-        path.append(child)
+    try:
+        judged = proposal.judge(row_logits) if proposal.judge else None
+        while not sequence.finished:
+            row = path[-1]
+            if judged:
+                token = judged[len(path) - 1]
+            elif sampler.takes_the_best:
+                token = logits.best(first + row)
+            else:
+                token = sampler.choose(row_logits(row))
+            if alternatives is not None:
+                sequence.logprobs.append(log_probabilities(row_logits(row), token, alternatives))
+            sequence.append(token, now)
+            child = proposal.tree.children.get((row, token))
+            if child is None or (judged and len(judged) == len(path)):
+                break
+            path.append(child)
+    except CheckpointError as error:  # the step's other sequences go on
+        sequence.error = error
     return path

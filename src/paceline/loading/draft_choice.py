@@ -60,12 +60,12 @@ def _automatic(setting: Setting, spare_bytes: int) -> DraftChoice:
         logger.info("Draft: %s. No draft model is known for %s.", alone.describe(), target.name)
         return alone
     lookup = " + lookup" if config.lookup and not config.fixed else ""
-    download = "" if Checkpoint.is_local(name, config.revision) else f". Downloading {name}"
-    logger.info("Draft: %s%s%s.", name, lookup, download)
     try:
+        download = "" if Checkpoint.is_local(name, config.revision) else f". Downloading {name}"
+        logger.info("Draft: %s%s%s.", name, lookup, download)
         draft = _open(name, setting)
         if draft.device_bytes() > spare_bytes:
-            raise DraftError("It does not fit in memory beside the model.")
+            raise DraftError(f"{name} does not fit in memory beside the model. Quantize the model.")
     except PacelineError as error:
         if config.method or config.fixed:
             raise

@@ -93,7 +93,9 @@ class Loader:
 
         lookup = LookupDrafter() if choice.lookup else None
         speculator: Speculator
-        if fixed:
+        if not (drafter or lookup):
+            speculator = FixedChain()
+        elif fixed:
             methods = config.draft_sample_method, config.rejection_sample_method
             speculator = FixedChain(drafter or lookup, lookahead, *methods)
         else:

@@ -35,7 +35,9 @@ def plan_memory(
     longest = configs[0].max_position_embeddings
     wanted = options.max_model_len or longest
     if wanted > longest:
-        raise OptionError(f"max_model_len is {wanted}, but this model's context is {longest}.")
+        raise OptionError(
+            f"max_model_len is {wanted}, but should be at most this model's context of {longest}."
+        )
     values = sum(c.num_hidden_layers * c.num_key_value_heads * 2 * c.head_dim for c in configs)
     page_bytes = PAGE_SIZE * values * backend.cache_dtype.itemsize
 
@@ -48,11 +50,12 @@ def plan_memory(
     needed = options.kv_cache_memory_bytes or least * page_bytes
     if spare < needed:
         smaller = {None: "quantization='q8_0' or 'q4_0', ", "q8_0": "quantization='q4_0', "}
+        no_draft = "draft='lookup', " if len(configs) > 1 else ""
         raise MemoryLimitError(
             f"{options.model} does not fit: its weights take {_size(weight_bytes)}, its cache "
             f"{_size(needed)} and its work {_size(WORKING_BYTES)}, but {_size(available)} is "
             f"available on {backend.device}. Try {smaller.get(options.quantization, '')}a smaller "
-            "model, draft='lookup', or a smaller max_model_len or kv_cache_memory_bytes."
+            f"model, {no_draft}or a smaller max_model_len or kv_cache_memory_bytes."
         )
     if options.kv_cache_memory_bytes:
         pages = idle_pages = options.kv_cache_memory_bytes // page_bytes
@@ -60,7 +63,8 @@ def plan_memory(
         if pages < least:
             raise MemoryLimitError(
                 f"kv_cache_memory_bytes is {options.kv_cache_memory_bytes}, but a context of "
-                f"{options.max_model_len or PAGE_SIZE} tokens needs {least * page_bytes}."
+                f"{options.max_model_len or PAGE_SIZE} tokens needs {least * page_bytes}. "
+                f"Raise it{', or lower max_model_len' if options.max_model_len else ''}."
             )
     else:
         idle_pages = pages_for(wanted)

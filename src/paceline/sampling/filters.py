@@ -24,7 +24,7 @@ class Scores(NamedTuple):
 
 def tempered(scores: Scores, temperature: float) -> Scores:
     """With the best at 0, so that a small temperature overflows nothing."""
-    return Scores(scores.tokens, (scores.values - scores.values.max()) / max(temperature, 1e-20))
+    return Scores(scores.tokens, (scores.values - scores.values.max()) / temperature)
 
 
 def filtered(scores: Scores, params: SamplingParams) -> Scores:

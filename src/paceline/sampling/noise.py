@@ -23,8 +23,10 @@ class Purpose(IntEnum):
 
 
 class Noise:
-    def __init__(self, seed: int, choice: int, index: int, purpose: Purpose) -> None:
-        message = f"{seed:x} {choice} {index} {int(purpose)}".encode()
+    def __init__(
+        self, seed: int, choice: int, index: int, purpose: Purpose, depth: int = 0
+    ) -> None:
+        message = f"{seed:x} {choice} {index} {int(purpose)} {depth}".encode()
         self.keys = np.frombuffer(hashlib.blake2b(message, digest_size=8).digest(), "<u4")
 
     def uniform(self) -> float:

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from paceline.errors import CheckpointError, RequestError, describe
 
@@ -11,9 +20,18 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGPROBS = 1024
 
-_TokenId = Annotated[int, Field(ge=0)]
+
+def _number(value: object) -> object:
+    """Pydantic's lax mode would read True and "1" as numbers; its strict mode refuses NumPy's."""
+    if isinstance(value, bool | str | bytes):
+        raise ValueError(f"it should be a number, not a {type(value).__name__}")
+    return value
+
+
+_NUMBER = BeforeValidator(_number)
+_TokenId = Annotated[int, Field(ge=0), _NUMBER]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Penalty = Annotated[float, Field(ge=-2, le=2), _NUMBER]
 
 # What `generation_config.json` may set.
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -24,21 +42,21 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    min_tokens: Annotated[int, Field(ge=0)] = 0
-    temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 keep every token
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: int | None = None
+    max_tokens: Annotated[int, Field(ge=1), _NUMBER] | None = None
+    min_tokens: Annotated[int, Field(ge=0), _NUMBER] = 0
+    temperature: Annotated[float, Field(ge=0, le=1e6), _NUMBER] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1), _NUMBER] | None = None
+    top_k: Annotated[int, Field(ge=-1), _NUMBER] | None = None  # 0 and -1 keep every token
+    min_p: Annotated[float, Field(ge=0, le=1), _NUMBER] | None = None
+    seed: Annotated[int, _NUMBER] | None = None
     stop: Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOP_STRINGS)] = ()
     stop_token_ids: tuple[_TokenId, ...] = ()
-    ignore_eos: bool = False
-    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
+    ignore_eos: StrictBool = False
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6), _NUMBER] | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
-    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] = {}
-    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-1e9, le=1e9), _NUMBER]] = {}
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS), _NUMBER] | None = None
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -64,7 +82,13 @@ class SamplingParams(BaseModel):
     def of_model(cls, generation_config: Mapping[str, Any], source: str) -> Self:
         """A model's defaults: greedy, unless it sets `do_sample`."""
         fields = {name: generation_config.get(name) for name in _MODEL_DEFAULTS}
-        if not generation_config.get("do_sample"):
+        samples = generation_config.get("do_sample")
+        if not isinstance(samples, bool | None):
+            raise CheckpointError(
+                f"{source}, generation_config.json: do_sample is {samples!r}, but should be "
+                "true or false."
+            )
+        if not samples:
             fields["temperature"] = 0.0
         elif fields["temperature"] is None:
             fields["temperature"] = 1.0

@@ -11,6 +11,8 @@ from paceline.sampling.filters import Scores, filtered, tempered
 from paceline.sampling.noise import Noise, Purpose
 from paceline.sampling.params import SamplingParams
 
+_COLDEST = 1e-20  # any logit divided by this still fits in float32
+
 
 class Sampler:
     def __init__(
@@ -21,7 +23,7 @@ class Sampler:
         choice: int = 0,
     ) -> None:
         self.params, self.choice = params, choice
-        self.temperature = params.temperature or 0.0
+        self.temperature = max(params.temperature, _COLDEST) if params.temperature else 0.0
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.end_tokens = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos else end_tokens
@@ -56,7 +58,11 @@ class Sampler:
 
     def noise(self, purpose: Purpose, ahead: int = 0) -> Noise:
         """For the next token, or for the one `ahead` of it."""
-        return Noise(self.seed, self.choice, self.chosen + ahead, purpose)
+        if purpose is Purpose.CHOICE:
+            return Noise(self.seed, self.choice, self.chosen + ahead, purpose)
+        # Fresh in each round: block verification has looked at the draws beyond those that it
+        # keeps, so using them again would favour the guesses that fail.
+        return Noise(self.seed, self.choice, self.chosen, purpose, ahead)
 
     def anticipate(self, guesses: Scores, ahead: int) -> Scores:
         """A draft's logits, shifted by the noise that will choose that token."""
