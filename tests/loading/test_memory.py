@@ -1,0 +1,70 @@
+import logging
+
+import pytest
+
+from paceline import machine
+from paceline.backends.cpu.backend import CpuBackend
+from paceline.errors import MemoryLimitError
+from paceline.loading.memory import WORKING_BYTES
+from support.engines import load
+from support.replies import assert_idle, greedy, spy
+
+WEIGHT_BYTES = 600_000  # of the tiny target, roughly
+TOKEN_BYTES = 3 * 2 * 2 * 16 * 2  # layers, heads, keys and values, head_dim, FP16
+
+
+@pytest.fixture
+def with_spare(monkeypatch):
+    def leave(count):
+        monkeypatch.setattr(machine, "available_memory", lambda: WORKING_BYTES + count)
+
+    return leave
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_read(
+    tiny_target, with_spare, monkeypatch
+):
+    with_spare(WEIGHT_BYTES * 2 // 3)
+    loaded = spy(monkeypatch, CpuBackend, "load_matrix")
+    with pytest.raises(MemoryLimitError, match=r"does not fit: its weights take 0\.\d+ MB.*q8_0"):
+        load(tiny_target, max_model_len=64)
+    assert not loaded
+    assert load(tiny_target, max_model_len=64, quantization="q8_0").generate([1], greedy())
+
+
+def test_a_named_draft_counts_towards_the_memory(tiny_target, drafts, with_spare):
+    with_spare(WEIGHT_BYTES * 3 // 2)
+    assert load(tiny_target, max_model_len=64)
+    with pytest.raises(MemoryLimitError, match="draft='lookup'"):
+        load(tiny_target, drafts["sibling"], {"num_speculative_tokens": 2}, max_model_len=64)
+
+
+def test_the_default_context_shrinks_to_the_memory_and_says_so(tiny_target, with_spare, caplog):
+    caplog.set_level(logging.INFO, "paceline")
+    with_spare(WEIGHT_BYTES + 1000 * TOKEN_BYTES)
+    llm = load(tiny_target, max_model_len=None)
+    assert 256 <= llm.max_model_len < 1000
+    assert caplog.messages == [f"The cache has room for a context of {llm.max_model_len} tokens."]
+    with pytest.raises(MemoryLimitError, match="smaller max_model_len"):
+        load(tiny_target, max_model_len=2000)
+
+
+@pytest.mark.parametrize("kind", ["lookup", "dflash2", "sibling"])
+def test_the_cache_keeps_to_its_bytes_and_holds_a_whole_context(tiny_target, drafts, kind):
+    budget = 300 * TOKEN_BYTES
+    llm = load(tiny_target, drafts[kind], max_model_len=None, kv_cache_memory_bytes=budget)
+    assert sum(cache.nbytes for cache in llm.engine.target.caches) <= budget
+    for reply in llm.generate([[1], [2]], greedy(None)):
+        assert len(reply.token_ids) == llm.max_model_len - 1
+    assert_idle(llm)
+
+
+def test_a_cache_too_small_for_the_context_is_refused(tiny_target):
+    assert load(tiny_target, max_model_len=64, kv_cache_memory_bytes=64 * TOKEN_BYTES)
+    with pytest.raises(MemoryLimitError, match=f"context of 65 tokens needs {80 * TOKEN_BYTES}"):
+        load(tiny_target, max_model_len=65, kv_cache_memory_bytes=64 * TOKEN_BYTES)
+
+
+def test_a_cache_larger_than_the_memory_is_refused(tiny_target):
+    with pytest.raises(MemoryLimitError, match="kv_cache_memory_bytes"):
+        load(tiny_target, kv_cache_memory_bytes=10**15)

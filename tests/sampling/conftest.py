@@ -1,0 +1,1 @@
+from support.engines import drafted, drafts, plain  # noqa: F401
