@@ -12,6 +12,12 @@ if not torch.cuda.is_available():
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 
+def _as_float64(operand):
+    if operand.dtype.scalar.is_bf16():  # kept as 16-bit integers, which it would multiply as such
+        return (operand.data.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return operand.data.astype(np.float64)
+
+
 @pytest.fixture(autouse=True)
 def mended_interpreter(monkeypatch):
     patch_tensor = interpreter._patch_lang_tensor
@@ -23,7 +29,7 @@ def mended_interpreter(monkeypatch):
 
     def dot(self, left, right, total, *precision):
         """BLAS rounds a row by its place in the tile, as no GPU does. Float64 hides that."""
-        product = left.data.astype(np.float64) @ right.data.astype(np.float64)
+        product = _as_float64(left) @ _as_float64(right)
         return interpreter.TensorHandle(
             (product + total.data).astype(np.float32), total.dtype.scalar
         )

@@ -99,7 +99,7 @@ def test_a_row_gets_the_same_bits_however_it_is_run(start, settings, monkeypatch
     assert torch.equal(torch.cat(alone), in_tree)
 
     # As in a large batch, where one program merges the splits itself.
-    monkeypatch.setattr(device_batch, "SHARED_PARTS", 1)
+    monkeypatch.setattr(device_batch, "MOST_SPLIT_ROWS", 0)
     layer = Layer(CudaBackend(DEVICE, NATIVE), **settings).store(PAGES, 0, start)
     other = Span.chunk(PAGES[-1:], 0, [7], True)
     assert torch.equal(layer(other, Span.chunk(PAGES, start, [*tokens, 8], True))[1:-1], in_tree)

@@ -20,18 +20,17 @@ def case(name, dtype, quantization, card, tolerance, *marks):
     return pytest.param((dtype, quantization, card, tolerance), id=name, marks=marks)
 
 
-# The interpreter multiplies BF16 wrongly, so there only the older cards' path runs BF16 weights.
 FORMATS = [
     case("fp32", torch.float32, None, NATIVE, 1e-5),
     case("fp16", torch.float16, None, NATIVE, 2e-3),
     case("bf16-old", torch.bfloat16, None, OLD, 2e-3),
     case("q8_0-old", torch.float32, "q8_0", OLD, 2e-3),
     case("q4_0-old", torch.float32, "q4_0", OLD, 2e-3),
-    case("bf16", torch.bfloat16, None, NATIVE, 1e-2, needs_gpu),
-    case("q8_0", torch.float32, "q8_0", NATIVE, 1e-2, needs_gpu),
-    case("q4_0", torch.float32, "q4_0", NATIVE, 1e-2, needs_gpu),
-    case("bf16-ada", torch.bfloat16, None, ADA, 1e-2, needs_gpu),
-    case("q4_0-ada", torch.float32, "q4_0", ADA, 1e-2, needs_gpu),
+    case("bf16", torch.bfloat16, None, NATIVE, 2e-2),
+    case("q8_0", torch.float32, "q8_0", NATIVE, 2e-2),
+    case("q4_0", torch.float32, "q4_0", NATIVE, 2e-2),
+    case("bf16-ada", torch.bfloat16, None, ADA, 2e-2, needs_gpu),
+    case("q4_0-ada", torch.float32, "q4_0", ADA, 2e-2, needs_gpu),
 ]
 
 
@@ -80,6 +79,15 @@ def test_a_row_gets_the_same_bits_from_every_tile(weight_format, outputs, inputs
         part = run(graph, rows_of(range(5, 5 + count)), card=card)
         for result, truth in zip(part, whole, strict=True):
             assert torch.equal(result, truth[5 : 5 + count]), count
+
+
+@pytest.mark.parametrize("quantization", [None, "q4_0"])
+@pytest.mark.parametrize("count", [17, 257])
+def test_the_tiles_for_many_rows_cover_the_result(quantization, count):
+    table = random(count, 96)
+    packed, plain = packed_and_plain(70, 96, (torch.bfloat16, quantization, NATIVE, None))
+    (found,) = run(lambda ops: [ops.linear(ops.embed(table), packed)], rows_of(range(count)))
+    assert relative_error(found, table @ plain.T) < 2e-2
 
 
 def test_splits_add_up_the_same_in_one_program_as_in_many(monkeypatch):

@@ -17,6 +17,8 @@ from paceline.backends.cuda.self_check import check_once
 
 logger = logging.getLogger("paceline")
 
+GRAPH_BYTES = 1 << 30  # held back for the activations that captured graphs keep
+
 
 class CudaBackend:
     """Runs models on one NVIDIA GPU."""
@@ -39,7 +41,7 @@ class CudaBackend:
     def available_memory(self) -> int:
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()  # what packing the weights left behind
-        return torch.cuda.mem_get_info(self.device)[0]
+        return max(torch.cuda.mem_get_info(self.device)[0] - GRAPH_BYTES, 0)
 
     def matrix_bytes(self, source: MatrixSource) -> int:
         return packed_bytes(source.shape, source.dtype, source.quantization)

@@ -12,7 +12,8 @@ from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE, Batch
 from paceline.backends.cuda.attention_plan import BRANCH_PARTS, AttentionPlan, Job
 
 MIN_ROWS = 16  # a matrix instruction does as many in the time of one
-SHARED_PARTS = 2048  # partial attention results for all rows together; more would add only traffic
+SHARED_PARTS = 8192  # partial attention results, for all rows together
+MOST_SPLIT_ROWS = 256  # more rows keep the card busy with one job each
 
 # The array begins with these counts, each at a 16-byte boundary: Triton would compile a kernel
 # again for a pointer that is aligned otherwise.
@@ -36,7 +37,7 @@ class Bucket(NamedTuple):
 
     @property
     def shared_parts(self) -> int:
-        return max(SHARED_PARTS // self.rows, 1)
+        return SHARED_PARTS // self.rows if self.rows <= MOST_SPLIT_ROWS else 1
 
     @property
     def parts(self) -> int:

@@ -18,7 +18,7 @@ from paceline.backends.cuda.matrices import DeviceMatrix
 
 
 class CudaOps:
-    """`Ops` for one run of a graph. Most of them return a placeholder, and launch when it is read."""
+    """`Ops` for one run of a graph. Most return a placeholder, and launch when it is read."""
 
     def __init__(self, launch: Launcher, batch: DeviceBatch, arrivals: Tensor) -> None:
         self.launch, self.batch, self.arrivals = launch, batch, arrivals

@@ -80,6 +80,7 @@ class ReplayingProgram(LaunchingProgram):
 
     def _capture(self, bucket: Bucket) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
         self.compile_kernels(bucket)
+        torch.cuda.empty_cache()  # a capture can neither use nor free what that pass left
         recording = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self.capture_stream):
             # Other threads may use the device meanwhile, and Triton loads kernels as it goes.

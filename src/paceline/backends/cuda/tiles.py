@@ -9,6 +9,7 @@ import torch
 
 from paceline.backends.cuda.card import Card
 from paceline.backends.cuda.matrices import DeviceMatrix
+from paceline.checkpoint.formats import BLOCK
 
 SPLIT_UNIT = 256  # inputs; a split holds whole runs of codes
 
@@ -36,6 +37,23 @@ def split_count(matrix: DeviceMatrix) -> int:
 def choose_tile(matrix: DeviceMatrix, rows: int, card: Card) -> Tile:
     if matrix.operand_dtype == torch.float32 or not card.has_matrix_units:
         return Tile(16, 32, 128 if matrix.code_bits else 32, 4, 2)
-    if rows > 128:
-        return Tile(128, 128, 128 if matrix.code_bits else 64, 8, 3)
-    return Tile(max(16, 1 << (rows - 1).bit_length()), 64, 128, 4, 4)
+    rows = 1 << (rows - 1).bit_length()
+    tile = _packed_tile(rows) if matrix.code_bits else _dense_tile(rows, matrix.shape[0])
+    # A card with less shared memory than the H100 gets a shallower pipeline.
+    weight_bytes = matrix.code_bits / 8 + 2 / BLOCK if matrix.code_bits else 2
+    stage_bytes = tile.inputs * (2 * tile.rows + weight_bytes * tile.outputs)
+    return tile._replace(stages=min(tile.stages, int(card.shared_memory // stage_bytes)))
+
+
+def _dense_tile(rows: int, outputs: int) -> Tile:
+    if rows > 256:
+        return Tile(128, 256, 64, 8, 3, weight_first=False)
+    if rows > 16:
+        return Tile(min(rows, 128), 64, 128, 4, 4)
+    if outputs > 8192:
+        return Tile(16, 64, 128, 4, 3, prefetch=512)
+    return Tile(16, 32, 256, 4, 5, weight_first=False, prefetch=2048)
+
+
+def _packed_tile(rows: int) -> Tile:
+    return Tile(128, 128, 128, 8, 3) if rows > 128 else Tile(rows, 64, 128, 4, 4)

@@ -16,12 +16,20 @@ from paceline.backends.base import Norm
 from paceline.backends.batch import Batch
 from paceline.backends.cuda import attention_plan
 from paceline.backends.cuda.device_batch import LENGTH, PARTS, DeviceBatch
-from paceline.backends.cuda.kernels.cache import PAGE_SIZE, key_offset, load_rotated
-from paceline.backends.cuda.kernels.launch import Launcher, await_inputs, await_row
+from paceline.backends.cuda.kernels.cache import PAGE_BITS, PAGE_SIZE, key_offset, load_rotated
+from paceline.backends.cuda.kernels.launch import (
+    LINE_BYTES,
+    Launcher,
+    await_inputs,
+    await_row,
+    prefetch,
+)
 
 SPLIT_KEYS = tl.constexpr(attention_plan.SPLIT_KEYS)
 JOB_ROWS = tl.constexpr(attention_plan.JOB_ROWS)
 JOB_FIELDS = tl.constexpr(len(attention_plan.Job._fields))
+TILE_KEYS = 64
+STAGES = 3  # of the pipeline that loads them
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them subtract to zero
 PARTS_AT_ONCE = tl.constexpr(8)  # loads in flight while merging
 MERGED_HEADS = tl.constexpr(4)  # by one program
@@ -51,7 +59,7 @@ def attend_in_parts(
     partials = Partials(queries.new_empty((*shape, head_dim)), queries.new_empty((*shape, 2)))
     # The tile orders the sums, so it depends on the card and the model alone.
     roomy = launch.card.has_matrix_units and block <= 128
-    tile_heads, tile_keys = (min(next_power_of_2(group), 4), 64) if roomy else (1, 16)
+    tile_heads, tile_keys = (min(next_power_of_2(group), 4), TILE_KEYS) if roomy else (1, 16)
     head_programs = key_heads * cdiv(group, tile_heads)
     lanes = max(2 * launch.card.processors // head_programs, len(queries) // JOB_ROWS.value, 1)
     launch(
@@ -78,7 +86,7 @@ def attend_in_parts(
         block=block,
         tile_heads=tile_heads,
         tile_keys=tile_keys,
-        num_stages=3,
+        num_stages=STAGES,
     )
     return partials
 
@@ -102,6 +110,21 @@ def _merge(
 def _no_keys(count: tl.constexpr, block: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     peak = tl.full((count,), NO_PEAK, tl.float32)
     return peak, tl.zeros((count,), tl.float32), tl.zeros((count, block), tl.float32)
+
+
+@triton.jit
+def _find_slots(
+    keys: tl.tensor,
+    wanted: tl.tensor,
+    lists: tl.tensor,
+    table: tl.tensor,
+    straight: tl.tensor,
+    path: tl.tensor,
+) -> tl.tensor:
+    on_path = keys >= straight
+    entries = tl.where(on_path, path - straight + keys, table + (keys >> PAGE_BITS))
+    entry = tl.load(lists + entries, wanted, 0).to(tl.int32)
+    return tl.where(on_path, entry, entry * PAGE_SIZE + (keys & PAGE_SIZE - 1))
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -143,8 +166,8 @@ def _attend(
         row = tl.load(job) + lines // tile_heads
         is_live = (lines // tile_heads < tl.load(job + 1)) & (member < group)
         begin, end = tl.load(job + 2).to(tl.int32), tl.load(job + 3).to(tl.int32)
-        part, table = tl.load(job + 4), lists + tl.load(job + 5)
-        straight, path = tl.load(job + 6).to(tl.int32), lists + tl.load(job + 7)
+        part, table = tl.load(job + 4), tl.load(job + 5).to(tl.int32)
+        straight, path = tl.load(job + 6).to(tl.int32), tl.load(job + 7).to(tl.int32)
         # Each line sees the keys from `lowest` up to `limit`.
         position = tl.load(positions + row, is_live, 0).to(tl.int32)
         limit = tl.minimum(tl.load(lengths + row, is_live, 0).to(tl.int32), end)
@@ -154,6 +177,13 @@ def _attend(
             lowest, limit = position - window + 1, tl.minimum(limit, position + window)
             # Pages behind the window may have been given away, and must not be read.
             begin = tl.maximum(begin, tl.load(positions + tl.load(job)).to(tl.int32) - window + 1)
+        if overlap:  # the first split's keys and values can be on their way meanwhile
+            early = tl.minimum(begin + tl.arange(0, SPLIT_KEYS), end - 1)
+            early_slots = _find_slots(early, early >= begin, lists, table, straight, path)
+            early_keys = cache + key_offset(early_slots, key_head, page_stride, head_dim)
+            for line in tl.static_range(0, head_dim, LINE_BYTES // 2):
+                prefetch(early_keys + line)
+                prefetch(early_keys + PAGE_SIZE * head_dim + line)
         await_inputs(overlap)
         starts = (queries + row * queries_stride + head * head_dim)[:, None]
         angles = (rotary + row * head_dim)[:, None]
@@ -166,10 +196,7 @@ def _attend(
             for first in range(split, tl.minimum(split + SPLIT_KEYS, end), tile_keys):
                 keys = first + tl.arange(0, tile_keys)
                 stored = (keys >= begin) & (keys < end)
-                on_path = keys >= straight
-                entries = tl.where(on_path, path + (keys - straight), table + keys // PAGE_SIZE)
-                entry = tl.load(entries, stored, 0).to(tl.int32)
-                slots = tl.where(on_path, entry, entry * PAGE_SIZE + keys % PAGE_SIZE)
+                slots = _find_slots(keys, stored, lists, table, straight, path)
                 places = cache + key_offset(slots, key_head, page_stride, head_dim)[:, None] + dims
                 wanted = stored[:, None] & (dims < head_dim)
                 scores = tl.dot(query, tl.load(places, wanted, 0).T) * scale

@@ -10,6 +10,7 @@ from paceline.backends.base import Norm
 from paceline.backends.cuda.kernels.launch import Launcher, await_inputs, await_row
 
 PAGE_SIZE = tl.constexpr(batch.PAGE_SIZE)
+PAGE_BITS = tl.constexpr(batch.PAGE_SIZE.bit_length() - 1)  # a signed division takes longer
 
 
 @triton.jit
@@ -18,7 +19,7 @@ def key_offset(
 ) -> tl.tensor:
     """Where a key starts in its layer. Its value is PAGE_SIZE * head_dim further on."""
     within = (head * 2 * PAGE_SIZE + (slot & PAGE_SIZE - 1)) * head_dim
-    return (slot // PAGE_SIZE).to(tl.int64) * page_stride + within
+    return (slot >> PAGE_BITS).to(tl.int64) * page_stride + within
 
 
 @triton.jit

@@ -9,6 +9,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from paceline.backends.cuda.card import Card
 
+LINE_BYTES = tl.constexpr(128)  # of the L2 cache
+
 
 @dataclass(frozen=True)
 class Launcher:
@@ -24,7 +26,7 @@ class Launcher:
             grid=grid,
             warmup=self.compile_only,
             overlap=overlap,
-            launch_pdl=bool(overlap),
+            launch_pdl=overlap,
             # Left to itself the compiler may fuse a multiply and an add in one tile shape and
             # not in another, and they would round differently.
             enable_fp_fusion=False,
@@ -35,10 +37,7 @@ class Launcher:
 @triton.jit
 def await_inputs(overlap: tl.constexpr) -> None:
     """Every program calls this. Before it, it may read only weights and the uploaded batch."""
-    if overlap == 2:
-        gdc_wait()
-        gdc_launch_dependents()
-    elif overlap:
+    if overlap:
         gdc_launch_dependents()
         gdc_wait()
 

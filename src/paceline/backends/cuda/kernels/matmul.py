@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.cuda import matrices
-from paceline.backends.cuda.kernels.launch import Launcher, await_inputs, prefetch
+from paceline.backends.cuda.kernels.launch import LINE_BYTES, Launcher, await_inputs, prefetch
 from paceline.backends.cuda.kernels.rows import silu_times
 from paceline.backends.cuda.tiles import choose_tile, split_count
 from paceline.checkpoint import formats
@@ -21,7 +21,6 @@ BLOCK = tl.constexpr(formats.BLOCK)
 RUN_WORDS = tl.constexpr(matrices.RUN_WORDS)
 # Codes unpack to weights this many times too small, so that their factors fit in float32.
 SHRINK = tl.constexpr(2.0**40)
-LINE_BYTES = tl.constexpr(128)
 # With more tiles than this the card is busy anyway, and each program adds up its own splits.
 MAX_SHARED_TILES = 256
 
