@@ -11,7 +11,7 @@ from numba import cfunc, from_dtype, njit, types
 from paceline.backends.batch import PAGE_SIZE
 from paceline.backends.cpu.intrinsics import call, pointer, prefetch
 
-PREFETCH_BYTES = 2048  # how far ahead of a lone tile its weights are asked for
+_PREFETCH_BYTES = 1024  # how far ahead of a lone tile, in each stripe, weights are asked for
 _INPUT_PREFETCH_BYTES = 16384
 _SCAN = 64  # values that `top_k` dismisses at a time
 
@@ -29,7 +29,9 @@ _INT, _INTS = types.int64, types.CPointer(types.int64)
 _FLOATS = types.CPointer(types.float32)
 
 # `rows` is an address; `tiles` that of the tile kernels' addresses, by row count less one.
-MATMUL = _record("rows tiles tile_rows blocks block_bytes x row_bytes out_stride residual_stride")
+MATMUL = _record(
+    "rows tiles tile_rows stripes stripe_bytes blocks block_bytes x row_bytes out_stride residual_stride"
+)
 
 
 @_driver(MATMUL, _INTS, _INT, _INT, _INT, _INT)
@@ -43,12 +45,14 @@ def matmul_panel(job: Any, last: Any, weights: int, out: int, bias: int, residua
     passes = (rows + job.tile_rows - 1) // job.tile_rows
     # With several passes over this panel, each fetches its share of the next, so that memory
     # stays busy throughout.
-    ahead = weights + (PREFETCH_BYTES if passes == 1 else job.blocks * job.block_bytes)
+    ahead = weights + (_PREFETCH_BYTES if passes == 1 else job.blocks * job.block_bytes)
     for index in range(passes):
         row = index * rows // passes
         count = (index + 1) * rows // passes - row
         arguments = (
             weights,
+            job.stripes,
+            job.stripe_bytes,
             job.blocks,
             job.x + row * job.row_bytes,
             out + row * job.out_stride,

@@ -1,6 +1,9 @@
 """How a matrix and its inputs are laid out for the matmul tiles.
 
-A matrix is cut into panels of `isa.panel` outputs, each one contiguous run of blocks of 32 inputs.
+A matrix is cut into panels of `isa.panel` outputs, and a panel into blocks of 32 inputs. Its
+blocks are dealt in turn to a few stripes, each contiguous over all panels: a core reads memory a
+third faster in several streams than in one.
+
 A block holds a 16-bit scale for each output (except in float32), then the codes, ordered so that a
 vector load gives every lane a few inputs of its own output: [input group, output, input in group].
 
@@ -21,6 +24,7 @@ Inputs = Literal["float32", "int16", "int8"]
 
 # A record of int8 inputs holds the codes, an int32 to start the block's sum from, and the scales.
 START_AT, SCALES_AT = BLOCK, BLOCK + 4
+_STRIPES = (4, 3, 2, 5, 1)  # best first
 _CODE_BITS = {"float32": 32, "int16": 16, "q8_0": 8, "q4_0": 4}
 
 
@@ -68,6 +72,8 @@ class Layout:
         """Whole cache lines, since different threads encode neighbouring rows."""
         return 4 * BLOCK if self.inputs == "float32" else 2 * BLOCK
 
-    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, int, int]:
-        """[panels, blocks, bytes]"""
-        return -(-outputs // self.isa.panel), -(-inputs // BLOCK), self.block_bytes
+    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, int, int, int]:
+        """[stripes, panels, blocks of a panel in one stripe, bytes]"""
+        blocks = -(-inputs // BLOCK)
+        stripes = next(count for count in _STRIPES if blocks % count == 0)
+        return stripes, -(-outputs // self.isa.panel), blocks // stripes, self.block_bytes

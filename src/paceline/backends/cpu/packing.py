@@ -17,7 +17,7 @@ from paceline.backends.cpu.layouts import Layout
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.checkpoint.formats import BLOCK, Blocks, quantize
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _WEIGHTS_AT_A_TIME = 1 << 20  # bounds the temporary memory
 _WORTH_CACHING = 1 << 16  # bytes
 
@@ -26,7 +26,7 @@ _WORTH_CACHING = 1 << 16  # bytes
 class PackedMatrix:
     layout: Layout
     outputs: int
-    data: np.ndarray  # uint8 [panels, blocks, bytes]
+    data: np.ndarray  # uint8, in the layout's `packed_shape`
 
 
 def load_packed(
@@ -48,9 +48,9 @@ def load_packed(
 
         def pack_from(first: int) -> None:
             weight = source.read(first * panel, (first + step) * panel)
-            data[first : first + step] = pack(weight, layout).numpy()
+            data[:, first : first + step] = pack(weight, layout).numpy()
 
-        _in_parallel(pack_from, range(0, len(data), step), threads)
+        _in_parallel(pack_from, range(0, shape[1], step), threads)
         if data.nbytes >= _WORTH_CACHING:
             cache.discard_others(home, keep=source.checkpoint.fingerprint)
             cache.save(name, [data.data])
@@ -68,10 +68,16 @@ def _in_parallel(work: Callable[[int], None], items: range, threads: int) -> Non
 
 
 def pack(weight: Tensor, layout: Layout) -> Tensor:
+    """uint8, in the layout's `packed_shape`."""
+    stripes = layout.packed_shape(*weight.shape)[0]
+    return _blocks(weight, layout).unflatten(1, (-1, stripes)).permute(2, 0, 1, 3)
+
+
+def _blocks(weight: Tensor, layout: Layout) -> Tensor:
     """uint8 [panels, blocks, bytes], padded with zero weights."""
     panel = layout.isa.panel
-    panels, blocks, _ = layout.packed_shape(*weight.shape)
     weight = functional.pad(weight, (0, -weight.shape[1] % BLOCK, 0, -weight.shape[0] % panel))
+    panels, blocks = weight.shape[0] // panel, weight.shape[1] // BLOCK
 
     def interleaved(codes: Tensor) -> Tensor:
         """[panels, blocks, input groups, outputs, bytes of one group]"""

@@ -75,8 +75,11 @@ class Recorder:
         bias: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        layout, (panels, blocks, block_bytes) = weight.layout, weight.data.shape
-        count, row_bytes = self.activations.count_of(x), (1 + blocks) * layout.record_bytes
+        layout, (stripes, panels, blocks, block_bytes) = weight.layout, weight.data.shape
+        count, row_bytes = (
+            self.activations.count_of(x),
+            (1 + stripes * blocks) * layout.record_bytes,
+        )
         encoded = self.activations.scratch(row_bytes)
         encode = self.compiler.address(inputs.encode, layout=layout, width=x.shape[1])
         self._each_row(x, encode, x, _ITEM, count, encoded)
@@ -86,6 +89,8 @@ class Recorder:
             rows=count,
             tiles=self._tiles(matmul.tile, layout.isa.tile_rows, layout=layout),
             tile_rows=layout.isa.tile_rows,
+            stripes=stripes,
+            stripe_bytes=weight.data.strides[0],
             blocks=blocks,
             block_bytes=block_bytes,
             x=encoded,

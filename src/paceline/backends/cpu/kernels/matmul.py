@@ -27,6 +27,8 @@ from paceline.checkpoint.formats import BLOCK
 def tile(
     e: Emitter,
     weights: Value,
+    stripes: Value,
+    stripe_bytes: Value,
     blocks: Value,
     x: Value,
     out: Value,
@@ -48,11 +50,12 @@ def tile(
     for row in range(rows):
         e.prefetch(out + out_stride * row, 8 * lanes, "write")
         e.prefetch(residual + residual_stride * row, 8 * lanes)
-    with e.loop(0, blocks) as index:
-        block = weights + index * layout.block_bytes
-        records = x + (index + 1) * (rows * layout.record_bytes)
-        inputs = [records + place for place in places]
-        ahead = prefetch + index * prefetch_step
+    records = Variable(x)
+    with e.loop(0, blocks) as index, e.loop(0, stripes) as stripe:
+        block = weights + stripe * stripe_bytes + index * layout.block_bytes
+        ahead = prefetch + stripe * stripe_bytes + index * prefetch_step
+        records.value += rows * layout.record_bytes
+        inputs = [records.value + place for place in places]
         if layout.codes == "float32":
             _float_block(layout, block, inputs, totals, ahead)
         else:
