@@ -71,7 +71,9 @@ class ReferenceOps:
         results = []
         for span, start in zip(self.batch.spans, self.batch.starts, strict=False):
             rows = slice(start, start + len(span.tokens))
-            index = torch.arange(span.stored + len(span.tokens), device=cache.device)
+            # What lies behind the window is never read, so its pages may hold anything.
+            first = 0 if window is None else max(0, span.stored - window + 1)
+            index = torch.arange(first, span.stored + len(span.tokens), device=cache.device)
             pages = torch.tensor(span.pages, device=cache.device)[index // PAGE_SIZE]
             keys, values = cache[pages, :, :, index % PAGE_SIZE].permute(2, 1, 0, 3)
             fields = self.fields[:, rows, None]
@@ -155,7 +157,7 @@ class ReferenceBackend:
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
     def move_slots(self, cache: Tensor, sources: Sequence[int], targets: Sequence[int]) -> None:
-        source, target = torch.tensor([sources, targets], device=self.device)
+        source, target = torch.tensor([sources, targets], dtype=torch.int64, device=self.device)
         moved = cache[source // PAGE_SIZE, :, :, :, source % PAGE_SIZE]
         cache[target // PAGE_SIZE, :, :, :, target % PAGE_SIZE] = moved
 
