@@ -30,7 +30,8 @@ _FLOATS = types.CPointer(types.float32)
 
 # `rows` is an address; `tiles` that of the tile kernels' addresses, by row count less one.
 MATMUL = _record(
-    "rows tiles tile_rows stripes stripe_bytes blocks block_bytes x row_bytes out_stride residual_stride"
+    "rows tiles tile_rows stripes stripe_bytes blocks block_bytes "
+    "x row_bytes out_stride residual_stride"
 )
 
 
