@@ -97,7 +97,7 @@ def test_a_verifier_that_reuses_a_positions_noise_in_the_next_round_fails(plain,
 
 def test_block_verification_keeps_more_guesses_than_standard(plain):
     # It gains where a guess that the draft overrates is followed by one that it underrates.
-    uneven, fields = TARGET + [0.8, -0.8, 0.8, -0.8], OPEN | {"max_tokens": 400}
+    uneven, fields = TARGET + np.tile([0.8, -0.8], 2), OPEN | {"max_tokens": 400}
     standard, block = (
         sum(reply.stats.rounds for reply in table_replies(plain, methods, fields, 6, uneven))
         for methods in METHODS[2:]
