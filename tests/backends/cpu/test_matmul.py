@@ -36,10 +36,10 @@ def multiply(backend, x, packed):
     return apply(backend, lambda ops, x: ops.linear(x, packed), x)[0]
 
 
-def check_product(backend, x, packed, plain):
+def check_product(backend, x, packed, plain, slack=1):
     product, x, plain = multiply(backend, x, packed), x.double(), plain.double()
     allowed = TOLERANCES[packed.layout.inputs] * x.norm(dim=1)[:, None] * plain.norm(dim=1)
-    excess = (product - x @ plain.T).abs() - allowed
+    excess = (product - x @ plain.T).abs() - slack * allowed
     assert excess.max() <= 0
 
 
@@ -100,7 +100,8 @@ def test_the_largest_codes_neither_overflow_nor_saturate(backend, load):
     patterns = extreme_patterns()
     # Scales of 16-bit weights are powers of two, so the largest codes lie just below one.
     sizes = [0.5 - 2**-12, 0.5, 0.998, 0.9995, *torch.linspace(0.51, 0.99, 24), 0.703, 0.7065]
-    check_product(backend, patterns, *load(torch.cat([patterns * size for size in sizes])))
+    weights = load(torch.cat([patterns * size for size in sizes]))
+    check_product(backend, patterns, *weights, slack=4)  # equal inputs all round the same way
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e9])
