@@ -76,3 +76,13 @@ def test_the_small_model_does_not_read_a_cached_prompt_again(tiny_target, drafts
     )
     llm.generate(PROMPT, greedy(8))
     assert needs == [len(PROMPT) - 96]
+
+
+def test_a_page_that_was_overwritten_is_not_trusted_when_its_prefix_returns(pair):
+    llm, cold = pair
+    # Each new pool hands out the same pages. The second request fills none of them.
+    for prompt, tokens in [(PROMPT, 8), (OTHER[:3], 4), (PROMPT, 1)]:
+        llm = driven_by(llm, llm.engine.speculator)
+        llm.generate(prompt, greedy(tokens))
+    [reply] = assert_as_if_cold(llm, cold, [PROMPT], greedy(8))
+    assert reply.stats.cached_tokens == 96
