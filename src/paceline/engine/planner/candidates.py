@@ -10,6 +10,8 @@ from paceline.engine.planner.odds import Features, Logistic, Weight, sequence_bi
 from paceline.engine.sequence import Sequence
 
 _MOST_CERTAIN = 0.99  # of a node's children together
+_TOO_DEAR = 0.9  # tokens for a row
+_MARGIN = 1.1  # on prices: what looks just worth it was more often misjudged upwards than down
 
 
 class Record:
@@ -65,16 +67,24 @@ class Candidate(Node):
 class Market:
     """What further rows of this step cost, in tokens."""
 
-    def __init__(self, seconds: Callable[[int], float], most: int, rate: float) -> None:
+    def __init__(
+        self, seconds: Callable[[int], float], most: int, rate: float, timed: bool
+    ) -> None:
         """`seconds(n)` is the step's time with n guesses, and `rate` is in tokens a second."""
         self.seconds, self.most, self.rate = seconds, most, rate
+        self.timed = timed  # whether the cost model will learn from this step
         self.plain = seconds(0)
         self.prices: list[float] = []
+
+    def is_too_dear(self, guesses: int) -> bool:
+        """Whether that many, even if all but certain, would not repay the looking for them."""
+        price = (self.seconds(guesses) - self.plain) * self.rate * _MARGIN
+        return price > _TOO_DEAR * guesses
 
     def best(self, reaches: Items[float]) -> tuple[int, float]:
         """How many of these nodes, which come likeliest first, to verify; and the profit."""
         for count in range(len(self.prices) + 1, min(len(reaches), self.most) + 1):
-            self.prices.append((self.seconds(count) - self.plain) * self.rate)
+            self.prices.append((self.seconds(count) - self.plain) * self.rate * _MARGIN)
         count, profit, tokens = 0, 0.0, 0.0
         for index, (reach, price) in enumerate(zip(reaches, self.prices, strict=False)):
             tokens += reach

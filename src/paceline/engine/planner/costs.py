@@ -15,6 +15,7 @@ _PRIOR_SLOPE, _SLOPE_SPREAD = 0.03, 0.12  # of a one-row pass, for each further 
 _PRIOR_KEY_COSTS, _KEY_SPREADS = (0.1, 0.02), (0.1, 0.04)  # for 1,000 keys: read, and for each row
 _NOISE, _SCALE_DRIFT, _REVERSION = 0.06, 0.015, 0.001
 _OUTLIER = 2.5  # standard deviations
+_TRIED = 2  # timings of one size
 _DOUBT = 1.25  # how far the estimate of a plain pass may rise above its last timing
 _PLAIN_INTERVALS = (24, 384)  # passes; at first, and at most
 _FAMILIAR, _FILTER_INTERVAL = 6, 0.04  # timings of one size; seconds
@@ -42,6 +43,9 @@ class CostModel:
         most = len(self.by_rows) - 1
         base = self.by_rows[rows] if rows <= most else self.by_rows[most] * rows / most
         return base + (sequences * self.each_sequence + rows * self.each_row) * context
+
+    def is_untried(self, rows: int) -> bool:
+        return rows < len(self.times_seen) and self.times_seen[rows] < _TRIED
 
     def needs_plain_pass(self, sequences: int, context: float) -> bool:
         """Only a pass with no guesses tells a slow machine from costly rows."""

@@ -10,8 +10,7 @@ from paceline.engine.planner.odds import is_drafts_own
 from paceline.engine.sequence import Sequence
 
 _HOPEFUL_REACHES = (0.7, 0.45, 0.3, 0.2, 0.14, 0.1, 0.08, 0.06)  # of a good draft's best nodes
-_PROBE_SHARE = 0.012  # of the time, spent on a draft that does not seem to pay
-_REST = 0.015  # seconds; deliberating takes a percent of a small model's step
+_PROBE_SHARE = 0.008  # of the time, spent on a draft that does not seem to pay
 _CATCH_UP_ROUNDS = 48  # over which catching up is expected to repay itself
 _USEFUL_DRAFT = 0.3  # the odds of its best guess, above which it reads a prompt early
 # How fast running means move: a sequence's, all sequences', and a paused sequence's towards those.
@@ -25,8 +24,8 @@ class DraftPacer:
         self.usual_reaches = list(_HOPEFUL_REACHES)
         self.usual_rows = self.usual_passes = 1.0  # of a root's pass; in a round
         self.passes = 0  # in this round
+        self.drafted_rounds = 0
         self.savings = 0.0  # seconds that probes may spend
-        self.rest = 0.0  # seconds before a paused draft is considered again
         self.probe: tuple[Candidate, float] | None = None  # this round's, and its price
 
     def read_prompt(self, sequence: Sequence) -> None:
@@ -37,8 +36,6 @@ class DraftPacer:
         self, frontier: Items[Candidate], chosen: Items[Candidate], market: Market, context: float
     ) -> Iterator[tuple[Candidate, Guesses]]:
         """The draft's answers for the nodes that merit them. `chosen` are the best nodes so far."""
-        if self.rest > 0:
-            return
         needs = {
             node: rows
             for node in frontier
@@ -75,7 +72,8 @@ class DraftPacer:
             if root.drafted:
                 found = reaches[root.sequence] + [0.0] * len(_HOPEFUL_REACHES)
                 _move(record.reaches, found, 0.5 if record.idle_rounds else _OWN_STEP)
-                _move(self.usual_reaches, found, _USUAL_STEP)
+                self.drafted_rounds += 1
+                _move(self.usual_reaches, found, max(_USUAL_STEP, 1 / (3 + self.drafted_rounds)))
                 record.idle_rounds = 0
             else:
                 _move(record.reaches, self.usual_reaches, _IDLE_STEP)
@@ -83,14 +81,11 @@ class DraftPacer:
                 record.idle_rounds += 1
         if self.passes:
             self.usual_passes += _OWN_STEP * (self.passes - self.usual_passes)
-        elif self.rest <= 0 and not any(root.drafted for root in roots):
-            self.rest = _REST
         self.passes = 0
 
     def earn(self, seconds: float) -> None:
         """After a round. A probe that guessed right is refunded, and so is soon repeated."""
         self.savings += _PROBE_SHARE * seconds
-        self.rest -= seconds
         if self.probe:
             (root, price), self.probe = self.probe, None
             own = [child for child in root.children or () if is_drafts_own(child.features)]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from paceline.backends.batch import MAX_TREE_NODES
 from paceline.drafting.base import Drafter, Guesses
-from paceline.drafting.tree import Tree
+from paceline.drafting.tree import Node, Tree
 from paceline.engine.planner.candidates import Candidate, Market, Record
 from paceline.engine.planner.costs import CostModel
 from paceline.engine.planner.odds import Features, Odds, draft_features, lookup_features
@@ -20,7 +20,11 @@ from paceline.engine.planner.pacing import DraftPacer
 from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import Proposal
 
-_RATE_MEMORY = 0.92  # by round
+_RATE_STEP = 0.08  # how fast the achieved rate is followed, by round
+# Planning takes time too. Beyond what its guesses save, it may have this share of the whole, and
+# bank as much as this many plain steps take.
+_PLANNING_SHARE, _MOST_ALLOWANCE = 0.005, 2
+_FIRST_ALLOWANCE = 0.01  # seconds
 
 
 class _Round(NamedTuple):
@@ -29,7 +33,6 @@ class _Round(NamedTuple):
     prompt_rows: int
     context: float  # tokens in a sequence, on average
     plain_seconds: float
-    started: float
 
 
 class Planner:
@@ -53,6 +56,10 @@ class Planner:
         # Running means: tokens for each sequence in a round, and its time in plain steps.
         self.recent_tokens = self.recent_time = 1.0
         self.round: _Round | None = None
+        self.started = 0.0  # when the round did
+        self.allowance = (
+            _FIRST_ALLOWANCE  # seconds; while it is negative, rounds are plain and unplanned
+        )
 
     def read_prompt(self, sequence: Sequence) -> None:
         if self.lookup:
@@ -61,50 +68,42 @@ class Planner:
             self.pacer.read_prompt(sequence)
 
     def propose(self, sequences: Items[Sequence], prompt_rows: int) -> list[Proposal]:
-        self.round = None
-        if not sequences:
-            return []
-        started = self.clock()
+        self.round, self.started = None, self.clock()
+        if not sequences or self.allowance < 0:
+            return [Proposal(Tree(Node.root(sequence))) for sequence in sequences]
         roots = [self._root(sequence) for sequence in sequences]
         context = sum(root.record.length for root in roots) / len(roots)
-        base = len(roots) + prompt_rows
-        # Go at most twice as wide as has been timed.
-        widest = min(
-            self.step_rows, 2 * self.costs.most_rows_seen + 2, base + MAX_TREE_NODES * len(roots)
-        )
-        if widest < base or (not prompt_rows and self.costs.needs_plain_pass(base, context)):
-            widest = base
-
-        def seconds(guesses: int) -> float:
-            return self.costs.seconds(base + guesses, len(roots), context)
-
-        speed_up = max(1.0, self.recent_tokens / self.recent_time)
-        market = Market(seconds, widest - base, rate=speed_up * len(roots) / seconds(0))
-
-        chosen = self._grow(roots, market, context) if widest > base else []
+        market = self._market(len(roots), prompt_rows, context)
+        chosen, gain = self._grow(roots, market, context)
         trees = {root.subject: Tree(root) for root in roots}
         for node in chosen:
             tree = trees[node.subject]
             if node.parent in tree.rows and len(tree.nodes) < MAX_TREE_NODES:
                 tree.add(node)
         rows = sum(len(tree.nodes) for tree in trees.values())
-        self.round = _Round(roots, rows, prompt_rows, context, market.plain, started)
+        self.round = _Round(roots, rows, prompt_rows, context, market.plain)
+        saved = gain / market.rate - (self.clock() - self.started)
+        self.allowance = min(self.allowance + saved, _MOST_ALLOWANCE * market.plain)
         return [Proposal(tree) for tree in trees.values()]
 
     def learn(self, step_seconds: float) -> None:
-        if self.round is None:
-            return
-        roots, rows, prompt_rows, context, plain_seconds, started = self.round
-        tokens = sum(self._score_guesses(root) for root in roots)
-        elapsed = self.clock() - started
+        now = self.clock()
+        elapsed = now - self.started
+        self.allowance += _PLANNING_SHARE * elapsed
         if self.pacer:
             self.pacer.earn(elapsed)
-        if prompt_rows:  # such rows skip the head, and see other keys
+        if self.round is None:
             return
-        if self.costs.most_rows_seen:
-            self.recent_tokens += (1 - _RATE_MEMORY) * (tokens / len(roots) - self.recent_tokens)
-            self.recent_time += (1 - _RATE_MEMORY) * (elapsed / plain_seconds - self.recent_time)
-        self.costs.observe(rows, len(roots), context, step_seconds)
+        roots, rows, prompt_rows, context, plain_seconds = self.round
+        tokens = sum(self._score_guesses(root) for root in roots)
+        if not prompt_rows:  # such rows skip the head, and see other keys
+            if self.costs.most_rows_seen:
+                self.recent_tokens += _RATE_STEP * (tokens / len(roots) - self.recent_tokens)
+                self.recent_time += _RATE_STEP * (elapsed / plain_seconds - self.recent_time)
+            self.costs.observe(rows, len(roots), context, step_seconds)
+        self.allowance -= self.clock() - now
+        if any(root.drafted for root in roots):  # the pacer has judged this round worth its time
+            self.allowance = max(self.allowance, 0.0)
 
     def forget(self, sequence: Sequence) -> None:
         self.records.pop(sequence, None)
@@ -118,11 +117,30 @@ class Planner:
         record.length = len(sequence.tokens)
         return Candidate(sequence, record, sequence.tokens[-1])
 
-    def _grow(self, roots: list[Candidate], market: Market, context: float) -> list[Candidate]:
-        """The nodes to verify, likeliest first, and so each after its parent."""
+    def _market(self, sequences: int, prompt_rows: int, context: float) -> Market:
+        base = sequences + prompt_rows
+        # Go at most twice as wide as has been timed.
+        most = min(self.step_rows, 2 * self.costs.most_rows_seen + 2) - base
+        if not prompt_rows and self.costs.needs_plain_pass(sequences, context):
+            most = 0
+
+        def seconds(guesses: int) -> float:
+            return self.costs.seconds(base + guesses, sequences, context)
+
+        speed_up = max(1.0, self.recent_tokens / self.recent_time)
+        # A right guess saves a share of a later step, but none of the time that prompts take.
+        rate = speed_up * sequences / self.costs.seconds(sequences, sequences, context)
+        return Market(seconds, most, rate, timed=not prompt_rows)
+
+    def _grow(
+        self, roots: list[Candidate], market: Market, context: float
+    ) -> tuple[list[Candidate], float]:
+        """The nodes to verify, each after its parent, and their profit."""
+        if market.most <= 0 or (len(roots) > 1 and market.is_too_dear(len(roots))):
+            return [], 0.0
         nodes: list[Candidate] = []
         chosen: list[Candidate] = []
-        frontier = roots
+        frontier, profit = roots, 0.0
         while frontier := [n for n in frontier if n.can_branch]:
             found = self.lookup.guess(frontier) if self.lookup else [None] * len(frontier)
             features = {}
@@ -134,10 +152,14 @@ class Planner:
                     self._add_draft(node, guesses, features[node])
             nodes += [child for node in frontier for child in node.children or ()]
             nodes.sort(key=lambda node: -node.reach)
-            frontier = chosen = nodes[: market.best([node.reach for node in nodes])[0]]
+            count, profit = market.best([node.reach for node in nodes])
+            frontier = chosen = nodes[:count]
+        rows = len(roots) + len(chosen)
+        if len(chosen) < market.most and market.timed and self.costs.is_untried(rows + 1):
+            chosen = nodes[: len(chosen) + 1]  # the next row may be cheaper than is thought
         if self.pacer:
             self.pacer.end_round(roots, nodes)
-        return chosen
+        return chosen, profit
 
     def _add_draft(self, node: Candidate, guesses: Guesses, lookup: dict[int, Features]) -> None:
         scores = guesses.scores
