@@ -7,9 +7,11 @@ import typer
 
 from paceline.cli.bench import bench
 from paceline.cli.chat import chat
+from paceline.cli.check import check
 from paceline.cli.generate import generate
 from paceline.cli.options import with_option_groups
 from paceline.cli.terminal import say, showing_progress
+from paceline.cli.train import train
 from paceline.errors import PacelineError
 
 USAGE_ERROR = 2
@@ -25,6 +27,8 @@ app = typer.Typer(
 app.command()(with_option_groups(generate))
 app.command()(with_option_groups(chat))
 app.command()(with_option_groups(bench))
+app.command()(with_option_groups(train))
+app.command()(with_option_groups(check))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

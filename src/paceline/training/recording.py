@@ -1,0 +1,72 @@
+"""An `LLM` that keeps the taps and the likeliest tokens of the rows that it computes."""
+
+from collections.abc import Sequence as Items
+
+import torch
+from torch import Tensor
+
+from paceline.backends.base import Ops
+from paceline.backends.batch import PAGE_SIZE, Batch, slot_of
+from paceline.engine.sequence import Sequence
+from paceline.engine.target import Logits, Target
+from paceline.llm import LLM
+from paceline.loading.loader import Loader
+from paceline.models.decoder import Decoder
+from paceline.training.examples import Example
+from paceline.training.prompting import Request
+
+Top = tuple[Tensor, Tensor]  # a row's likeliest tokens, and their logits
+
+
+class RecordingTarget(Target):
+    """Files each row's taps under its cache slot, so a prefix-cache hit finds them too."""
+
+    def __init__(self, plain: Target, model: Decoder, tap_layers: Items[int], top: int) -> None:
+        self.backend, self.limits, self.caches = plain.backend, plain.limits, plain.caches
+        [cache] = self.caches
+        slots, width = len(cache) * PAGE_SIZE, len(tap_layers) * model.config.hidden_size
+        top = min(top, model.config.vocab_size)
+        # BF16, since a residual stream can pass FP16's range.
+        self.taps = cache.new_empty((slots, width), dtype=torch.bfloat16)
+        # Of the last step only: rows that are computed again after preemption skip the head.
+        self.tops: dict[int, Top] = {}
+
+        def graph(ops: Ops) -> Items[Tensor]:
+            hidden, taps = model(ops, cache, tap_layers)
+            logits = model.lm_head(ops, hidden)
+            return logits, *ops.top_k(logits, top), ops.concat(taps)
+
+        self.program = self.backend.compile(graph, self.limits)
+
+    def run(self, batch: Batch) -> Logits:
+        logits, values, tokens, taps = self.program(batch)
+        slots = batch.row_fields[Batch.SLOT]
+        self.taps[torch.from_numpy(slots)] = taps.bfloat16()
+        tops = zip(tokens.clone(), values.clone(), strict=True)
+        self.tops = dict(zip(slots[batch.outputs].tolist(), tops, strict=True))
+        return Logits(logits, values[:, :1], tokens[:, :1])
+
+    def example(self, tokens: list[int], pages: Items[int], tops: Items[Top]) -> Example:
+        """Valid until the step after the one in which the sequence finished."""
+        slots = [slot_of(pages, index) for index in range(len(tokens) - 1)]
+        top_tokens, top_logits = (torch.stack(column) for column in zip(*tops, strict=True))
+        return Example(tokens, self.taps[torch.tensor(slots)], top_tokens, top_logits)
+
+
+class RecordingLLM(LLM):
+    """Load it with no draft, and call `record` before the first request."""
+
+    @property
+    def loader(self) -> Loader:
+        return self._loader
+
+    def record(self, tap_layers: Items[int], top: int) -> RecordingTarget:
+        self.reset_prefix_cache()  # its pages have no features on file
+        target = RecordingTarget(self.engine.target, self.loader.weights.model, tap_layers, top)
+        self.engine.target = target
+        return target
+
+    def submit(self, request: Request) -> Sequence:
+        sequence = self._sequence(request.prompt, request.params)
+        self.engine.add(sequence)
+        return sequence
