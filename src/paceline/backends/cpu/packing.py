@@ -70,7 +70,7 @@ def _in_parallel(work: Callable[[int], None], items: range, threads: int) -> Non
 def pack(weight: Tensor, layout: Layout) -> Tensor:
     """uint8, in the layout's `packed_shape`."""
     stripes = layout.packed_shape(*weight.shape)[0]
-    return _blocks(weight, layout).unflatten(1, (-1, stripes)).permute(2, 0, 1, 3)
+    return torch.unflatten(_blocks(weight, layout), 1, (-1, stripes)).permute(2, 0, 1, 3)
 
 
 def _blocks(weight: Tensor, layout: Layout) -> Tensor:
