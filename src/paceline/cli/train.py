@@ -93,7 +93,8 @@ def _line(progress: "Progress") -> str:
     if progress.loss is not None:
         parts.append(f"loss {progress.loss:.2f}")
     if record.curve:
-        parts.append(f"held-out acceptance length {record.curve[-1].acceptance_length:.2f}")
+        last = record.curve[-1]
+        parts.append(f"held-out acceptance length {last.acceptance_length:.2f} at {last.steps:,}")
     if progress.seconds_left is not None:
         parts.append(f"{timedelta(seconds=round(progress.seconds_left))} left")
     return f"{progress.share_done:4.0%}  {', '.join(parts)}"
