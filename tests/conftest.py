@@ -1,11 +1,18 @@
 """Fixtures for every test. The session-wide folders are shared: copy one before changing it."""
 
+import logging
 import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+from paceline.loading import loader
+from support.clock import SteadyPlanner
 from support.tiny import make_draft, make_target
 
 # Property tests run the same few examples every time, however busy the machine is.
@@ -21,6 +28,20 @@ def private_cache(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PACELINE_CACHE", os.environ.get("PACELINE_CACHE", str(folder)))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_planner():
+    """What the planner drafts depends on its clock, which must not make tests vary."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "Planner", SteadyPlanner)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_compiling_notice():
+    """Whether it appears depends on which tests ran before."""
+    logging.getLogger("paceline.kernels").setLevel(logging.WARNING)
 
 
 @pytest.fixture(scope="session")

@@ -44,3 +44,20 @@ class Simulation:
         self.steps.append([len(span.tokens) for span in batch.spans])
         keys = sum(span.stored * len(span.tokens) for span in batch.spans)
         return 1 + self.row_cost * max(0, batch.rows - self.free_rows) + self.key_cost * keys
+
+
+class SteadyPlanner(Planner):
+    """The real planner, on a machine where steps are slow, rows cheap and drafts nearly free."""
+
+    def __init__(self, *arguments):
+        self.now = 0.0
+        super().__init__(*arguments, clock=self.tick)
+
+    def tick(self):
+        self.now += 1e-4
+        return self.now
+
+    def learn(self, step_seconds):
+        seconds = 1 + 0.02 * (self.round.rows if self.round else 1)
+        self.now += seconds
+        super().learn(seconds)

@@ -1,5 +1,6 @@
 """Each kind of draft: whether it fits the target, what it takes, and how it is put to work."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -71,6 +72,14 @@ def _exact_rows(weights: Weights[Decoder], backend: Backend) -> Tensor:
     return weights.checkpoint.tensor(name).to(backend.device)
 
 
+def _exact_rows_bytes(weights: Weights[Decoder], backend: Backend) -> int:
+    """Nothing where they are the embedding, or are read in place from the file."""
+    head = weights.matrices[HEAD]
+    if head.names != (HEAD,) or backend.device.type == "cpu":
+        return 0
+    return math.prod(head.shape) * head.dtype.itemsize
+
+
 def _compact_head(setting: Setting) -> MatrixSource | None:
     """A cheaper copy of the target's head to shortlist with, if there can be one."""
     head, backend = setting.target.matrices[HEAD], setting.backend
@@ -105,8 +114,11 @@ class DFlashDraft:
 
     def device_bytes(self) -> int:
         backend = self.setting.backend
-        head = backend.matrix_bytes(self.compact_head) if self.compact_head else 0
-        return self.weights.device_bytes(backend) + head
+        total = self.weights.device_bytes(backend)
+        if self.compact_head:
+            total += backend.matrix_bytes(self.compact_head)
+            total += _exact_rows_bytes(self.setting.target, backend)
+        return total
 
     def build(self, cache: Tensor, limits: Limits, on_matrix: Callable[[], object]) -> Built:
         target, backend = self.setting.target, self.setting.backend
@@ -144,7 +156,9 @@ class SmallModelDraft:
         self.matrices = len(self.weights.matrices)
 
     def device_bytes(self) -> int:
-        return self.weights.device_bytes(self.setting.backend)
+        backend = self.setting.backend
+        exact_rows = _exact_rows_bytes(self.weights, backend) if self.compact else 0
+        return self.weights.device_bytes(backend) + exact_rows
 
     def build(self, cache: Tensor, limits: Limits, on_matrix: Callable[[], object]) -> Built:
         backend, vocabulary = self.setting.backend, self.setting.target.model.config.vocab_size

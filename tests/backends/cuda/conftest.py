@@ -1,13 +1,7 @@
 """These tests run natively on a GPU, and under Triton's interpreter where there is none."""
 
-import os
-
 import numpy as np
 import pytest
-import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 

@@ -15,7 +15,7 @@ from paceline.backends.cpu.disk_cache import DiskCache, digest
 from paceline.backends.cpu.isa import Isa, host_features
 from paceline.backends.cpu.kernels.emitter import Emitter
 
-logger = logging.getLogger("paceline")
+logger = logging.getLogger("paceline.kernels")
 
 Generator = Callable[..., None]
 

@@ -25,6 +25,7 @@ _RATE_STEP = 0.08  # how fast the achieved rate is followed, by round
 # bank as much as this many plain steps take.
 _PLANNING_SHARE, _MOST_ALLOWANCE = 0.005, 2
 _FIRST_ALLOWANCE = 0.01  # seconds
+_LONGEST_REST = 16  # plain steps
 
 
 class _Round(NamedTuple):
@@ -83,7 +84,8 @@ class Planner:
         rows = sum(len(tree.nodes) for tree in trees.values())
         self.round = _Round(roots, rows, prompt_rows, context, market.plain)
         saved = gain / market.rate - (self.clock() - self.started)
-        self.allowance = min(self.allowance + saved, _MOST_ALLOWANCE * market.plain)
+        most = max(_MOST_ALLOWANCE * market.plain, _FIRST_ALLOWANCE)
+        self.allowance = min(self.allowance + saved, most)
         return [Proposal(tree) for tree in trees.values()]
 
     def learn(self, step_seconds: float) -> None:
@@ -101,9 +103,9 @@ class Planner:
                 self.recent_tokens += _RATE_STEP * (tokens / len(roots) - self.recent_tokens)
                 self.recent_time += _RATE_STEP * (elapsed / plain_seconds - self.recent_time)
             self.costs.observe(rows, len(roots), context, step_seconds)
-        self.allowance -= self.clock() - now
-        if any(root.drafted for root in roots):  # the pacer has judged this round worth its time
-            self.allowance = max(self.allowance, 0.0)
+        # The pacer answers for a round that drafted. And one hiccup must not cause a long rest.
+        rest = 0 if any(root.drafted for root in roots) else _LONGEST_REST * plain_seconds
+        self.allowance = max(self.allowance - (self.clock() - now), -_PLANNING_SHARE * rest)
 
     def forget(self, sequence: Sequence) -> None:
         self.records.pop(sequence, None)
