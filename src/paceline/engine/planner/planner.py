@@ -58,9 +58,7 @@ class Planner:
         self.recent_tokens = self.recent_time = 1.0
         self.round: _Round | None = None
         self.started = 0.0  # when the round did
-        self.allowance = (
-            _FIRST_ALLOWANCE  # seconds; while it is negative, rounds are plain and unplanned
-        )
+        self.allowance = _FIRST_ALLOWANCE  # while it is negative, rounds are plain and unplanned
 
     def read_prompt(self, sequence: Sequence) -> None:
         if self.lookup:
