@@ -70,6 +70,21 @@ def test_rows_that_cost_a_whole_step_cost_little_in_all(plain, truth):
     assert reply.stats.tokens_per_second > 0.95
 
 
+@pytest.mark.parametrize("slow_passes", [1, 3])
+def test_a_draft_whose_first_passes_are_slow_is_used_later(plain, truth, slow_passes):
+    draft = draft_for(truth, mostly)
+    simulation = Simulation(plain, draft)
+    guess, costs = draft.guess, iter([2.0] * slow_passes)
+
+    def cold_at_first(nodes):
+        simulation.clock.now += next(costs, 0.0)
+        return guess(nodes)
+
+    draft.guess = cold_at_first
+    run(simulation, 600)
+    assert guesses(simulation.steps[-40:]) > 2
+
+
 def test_a_draft_slower_than_the_target_is_left_unused(plain, truth):
     simulation = Simulation(plain, draft_for(truth, mostly), draft_cost=2.0)
     [reply] = run(simulation, 600)

@@ -15,7 +15,7 @@ _PRIOR_SLOPE, _SLOPE_SPREAD = 0.03, 0.12  # of a one-row pass, for each further 
 _PRIOR_KEY_COSTS, _KEY_SPREADS = (0.1, 0.02), (0.1, 0.04)  # for 1,000 keys: read, and for each row
 _NOISE, _SCALE_DRIFT, _REVERSION = 0.06, 0.015, 0.001
 _OUTLIER = 2.5  # standard deviations
-_TRIED = 2  # timings of one size
+_TRIED, _STALE = 2, 96  # timings of one size; timings of others since
 _DOUBT = 1.25  # how far the estimate of a plain pass may rise above its last timing
 _PLAIN_INTERVALS = (24, 384)  # passes; at first, and at most
 _FAMILIAR, _FILTER_INTERVAL = 6, 0.04  # timings of one size; seconds
@@ -33,6 +33,7 @@ class CostModel:
         self.state, self.spread = self.prior.copy(), self.prior_spread.copy()
         self.most_rows_seen = 0
         self.times_seen = [0] * (most_rows + 1)
+        self.timings, self.last_seen = 0, [0] * (most_rows + 1)
         self.last_surprise = self.unfiltered = 0.0
         self.plain_seconds: dict[int, float] = {}  # the last such pass, by number of sequences
         self.since_plain, self.plain_interval = 0, _PLAIN_INTERVALS[0]
@@ -45,7 +46,9 @@ class CostModel:
         return base + (sequences * self.each_sequence + rows * self.each_row) * context
 
     def is_untried(self, rows: int) -> bool:
-        return rows < len(self.times_seen) and self.times_seen[rows] < _TRIED
+        if rows >= len(self.times_seen):
+            return False
+        return self.times_seen[rows] < _TRIED or self.timings - self.last_seen[rows] > _STALE
 
     def needs_plain_pass(self, sequences: int, context: float) -> bool:
         """Only a pass with no guesses tells a slow machine from costly rows."""
@@ -57,6 +60,7 @@ class CostModel:
     def observe(self, rows: int, sequences: int, context: float, seconds: float) -> None:
         if seconds <= 0 or rows >= len(self.basis):
             return
+        self.last_seen[rows] = self.timings = self.timings + 1
         after_guesses = rows == sequences and self.since_plain > 0
         self.since_plain += 1
         if rows == sequences:

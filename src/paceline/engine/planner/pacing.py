@@ -10,6 +10,10 @@ from paceline.engine.planner.odds import is_drafts_own
 from paceline.engine.sequence import Sequence
 
 _HOPEFUL_REACHES = (0.7, 0.45, 0.3, 0.2, 0.14, 0.1, 0.08, 0.06)  # of a good draft's best nodes
+# Mean reaches understate a pass's worth, since rows are bought only in the rounds that merit them.
+# And a paused draft is seen only at its worst, so a pause that is too ready would last.
+_OPTIMISM = 1.35
+_FIRST_PASSES = 3  # are made just to be timed: the very first may be far slower than the rest
 _PROBE_SHARE = 0.008  # of the time, spent on a draft that does not seem to pay
 _CATCH_UP_ROUNDS = 48  # over which catching up is expected to repay itself
 _USEFUL_DRAFT = 0.3  # the odds of its best guess, above which it reads a prompt early
@@ -26,7 +30,7 @@ class DraftPacer:
         self.passes = 0  # in this round
         self.drafted_rounds = 0
         self.savings = 0.0  # seconds that probes may spend
-        self.probe: tuple[Candidate, float] | None = None  # this round's, and its price
+        self.probe: tuple[Candidate, float] | None = None  # this round's, if it may be refunded
 
     def read_prompt(self, sequence: Sequence) -> None:
         if self.usual_reaches[0] > _USEFUL_DRAFT:
@@ -95,14 +99,17 @@ class DraftPacer:
     def _worth_asking(
         self, needs: dict[Candidate, int], reaches: list[float], market: Market, context: float
     ) -> list[Candidate]:
-        if not needs or not self.costs.most_rows_seen:  # the first pass is made to be timed
+        if not needs or self.costs.timings < _FIRST_PASSES:
             return list(needs)[:1]
         if next(iter(needs)).parent is not None:  # one more level: each node's best child
             nodes, gain = _gain({n: n.record.reaches[:1] for n in needs}, reaches, market)
             seconds = self.costs.seconds(len(nodes), len(nodes), context)
             return nodes if gain > market.rate * seconds else []
 
-        nodes, gain = _gain({root: root.record.reaches for root in needs}, reaches, market)
+        hopes: dict[Candidate, Items[float]] = {
+            root: [min(_OPTIMISM * reach, 0.95) for reach in root.record.reaches] for root in needs
+        }
+        nodes, gain = _gain(hopes, reaches, market)
         seconds, catch_up = self._round_seconds({root: needs[root] for root in nodes}, context)
         if gain > market.rate * (seconds + catch_up / _CATCH_UP_ROUNDS):
             self.savings = min(self.savings, 2 * seconds)
@@ -119,10 +126,10 @@ class DraftPacer:
         seconds, catch_up = self._round_seconds({root: paused[root]}, context)
         if self.savings < seconds + catch_up:
             return []
-        if _gain({root: _HOPEFUL_REACHES}, [], market)[1] <= market.rate * seconds:
-            return []  # not even a good draft would pay now
         self.savings = min(self.savings - seconds - catch_up, seconds)
-        self.probe = root, seconds
+        # A probe times the draft afresh too, so it is made even if no draft seems able to pay.
+        if _gain({root: _HOPEFUL_REACHES}, [], market)[1] > market.rate * seconds:
+            self.probe = root, seconds
         return [root]
 
     def _round_seconds(self, needs: dict[Candidate, int], context: float) -> tuple[float, float]:
