@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from model_pass import load_pass
 
-from paceline.backends.batch import Batch, Span
+from paceline.backends.batch import Batch, Place, Span
 from paceline.checkpoint.formats import Quantization
 
 
@@ -25,7 +25,7 @@ def log_probabilities(
     rows = []
     for chunk in chunks:
         scored = range(len(chunk) // 2, len(chunk) - 1)
-        span = replace(Span.chunk(pages, 0, chunk, output=True), outputs=scored)
+        span = replace(Span.chunk(Place(pages), 0, chunk, output=True), outputs=scored)
         rows.append(program(Batch([span]))[0].log_softmax(1))
     return torch.cat(rows)
 

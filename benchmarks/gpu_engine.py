@@ -6,12 +6,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
 from gpu_models import DRAFT, TARGET, RandomCheckpoint
 
-from paceline.backends.base import Backend, Limits, MatrixSource
+from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import PAGE_SIZE
 from paceline.checkpoint.formats import Quantization
+from paceline.checkpoint.matrix import MatrixSource
 from paceline.drafting.dflash import DFlashDrafter
 from paceline.drafting.tree import Subject
 from paceline.engine.engine import Engine
@@ -19,9 +19,12 @@ from paceline.engine.pages import PagePool
 from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import FixedChain
 from paceline.engine.target import Target
+from paceline.models.cache import Cache, Room
 from paceline.models.config import LayerConfig
+from paceline.models.decoder_weights import decoder_weights
+from paceline.models.dflash_weights import dflash_weights
 from paceline.models.head import CandidateHead
-from paceline.models.weights import HEAD, decoder_weights, dflash_weights
+from paceline.models.weights import HEAD
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import Sampler
 
@@ -88,9 +91,8 @@ class Contender:
         target = Target(self.model, self.backend, self.cache, LIMITS, drafter)
         return Engine(target, PagePool(PAGES, idle_limit=0), chain)
 
-    def _new_cache(self, config: LayerConfig) -> torch.Tensor:
-        shape = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-        return self.backend.new_cache(PAGES, *shape)
+    def _new_cache(self, config: LayerConfig) -> Cache:
+        return Cache(self.backend, config, Room(PAGES, PAGES))
 
 
 def generate(engine: Engine, prompt: Items[int], count: int, repeats: int = 3) -> Reply:

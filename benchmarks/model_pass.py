@@ -5,7 +5,8 @@ from paceline.backends.batch import PAGE_SIZE
 from paceline.backends.selection import create_backend
 from paceline.checkpoint.formats import Quantization
 from paceline.checkpoint.source import Checkpoint
-from paceline.models.weights import decoder_weights
+from paceline.models.cache import Cache, Room
+from paceline.models.decoder_weights import decoder_weights
 
 
 def load_pass(
@@ -17,11 +18,12 @@ def load_pass(
     weights.set_format(quantization)
     model = weights.load(backend)
     config, pages = model.config, list(range(-(-tokens // PAGE_SIZE)))
-    shape = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-    cache = backend.new_cache(len(pages), *shape).zero_()
+    cache = Cache(backend, config, Room(len(pages), len(pages)))
+    for paged in cache.paged.values():
+        paged.zero_()
 
     def graph(ops: Ops) -> list:
-        return [model.lm_head(ops, model(ops, cache)[0])]
+        return [model.lm_head(ops, model(ops, cache.layers)[0])]
 
     program = backend.compile(graph, Limits(tokens, 1, tokens))
     return program, pages, weights.device_bytes(backend)

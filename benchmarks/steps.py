@@ -10,7 +10,7 @@ import time
 from model_pass import load_pass
 
 from paceline import LLM, SamplingParams, machine
-from paceline.backends.batch import Batch, Span
+from paceline.backends.batch import Batch, Place, Span
 
 ROWS = (1, 2, 4, 6, 8, 16)
 CONTEXT, PROMPT, REPEATS = 128, 512, 9
@@ -21,7 +21,7 @@ def time_steps(name: str, quantization: str | None) -> None:
     seconds: dict[int, list[float]] = {rows: [] for rows in ROWS}
     for _ in range(REPEATS):  # interleaved, since the machine's speed drifts
         for rows in ROWS:
-            chain = Span.tree(pages, CONTEXT, list(range(rows)), list(range(-1, rows - 1)))
+            chain = Span.tree(Place(pages), CONTEXT, list(range(rows)), list(range(-1, rows - 1)))
             started = time.perf_counter()
             program(Batch([chain]))
             seconds[rows].append(time.perf_counter() - started)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.backends.batch import Batch, Span, slot_of
+from paceline.backends.batch import Batch, Place, Span, slot_of
 from paceline.backends.reference import ReferenceOps
 from paceline.checkpoint.source import Checkpoint
 from paceline.models.dflash import DFlash
@@ -19,10 +19,10 @@ def test_a_path_through_a_tree_is_plain_decoding(tiny_target, path):
     plain = runner.logits([*prompt, *path, 9])[len(prompt) :]
     pages = runner.new_pages(20)
     runner.feed(pages, prompt)
-    assert_close(runner.run(Span.tree(pages, 14, tree, [-1, 0, 0, 2, 1]))[path], plain[:-1])
+    assert_close(runner.run(Span.tree(Place(pages), 14, tree, [-1, 0, 0, 2, 1]))[path], plain[:-1])
     moves = [(node, depth) for depth, node in enumerate(path) if node != depth]
     slots = ([slot_of(pages, 14 + move[side]) for move in moves] for side in (0, 1))
-    REFERENCE.move_slots(runner.cache, *slots)
+    REFERENCE.move_slots(runner.cache.paged[False], *slots)
     assert_close(runner.feed(pages, [9], 14 + len(path)), plain[-1:])
 
 
@@ -35,7 +35,10 @@ def test_every_weight_of_a_draft_gets_a_gradient(tiny_draft):
     cache = poisoned_cache(REFERENCE, 1, *shape)
     context, block = (
         ReferenceOps(Batch([span]), REFERENCE.device)
-        for span in (Span.chunk([0], 0, range(7), output=False), Span.block([0], 7, range(4)))
+        for span in (
+            Span.chunk(Place([0]), 0, range(7), output=False),
+            Span.block(Place([0]), 7, range(4)),
+        )
     )
     draft.write_context(context, [table[:7], table[7:14]], cache)
     lattice = draft.lattice(block, draft(block, table, cache), CandidateHead(table))

@@ -38,7 +38,8 @@ def assert_as_if_cold(llm, cold, prompts, params):
 def test_a_hit_changes_neither_the_reply_nor_the_drafts_scores(pair, first_reply):
     llm, cold = pair
     for cache in llm.engine.target.caches:
-        cache[:64] = float("nan")
+        for layer in cache.layers:
+            layer[:64] = float("nan")
     llm.generate(OTHER, greedy(10))
     llm.reset_prefix_cache()
     [turn] = llm.generate(PROMPT, greedy(first_reply))

@@ -53,7 +53,9 @@ def test_the_default_context_shrinks_to_the_memory_and_says_so(tiny_target, with
 def test_the_cache_keeps_to_its_bytes_and_holds_a_whole_context(tiny_target, drafts, kind):
     budget = 300 * TOKEN_BYTES
     llm = load(tiny_target, drafts[kind], max_model_len=None, kv_cache_memory_bytes=budget)
-    assert sum(cache.nbytes for cache in llm.engine.target.caches) <= budget
+    assert (
+        sum(layer.nbytes for cache in llm.engine.target.caches for layer in cache.layers) <= budget
+    )
     for reply in llm.generate([[1], [2]], greedy(None)):
         assert len(reply.token_ids) == llm.max_model_len - 1
     assert_idle(llm)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from paceline.backends.batch import Span
+from paceline.backends.batch import Place, Span
 from paceline.checkpoint.formats import dequantize, quantize
 from paceline.checkpoint.source import Checkpoint
 from paceline.text.tokenizer import Tokenizer
@@ -103,7 +103,7 @@ def test_a_real_model_matches_transformers_past_2000_tokens(smollm):
         pages, rows = runner.new_pages(len(tokens)), runner.limits.rows
         first, skipped = runner.feed(pages, tokens[:start]), tokens[:-last]
         for at in range(start, len(skipped), rows):
-            runner.run(Span.chunk(pages, at, skipped[at : at + rows], output=False))
+            runner.run(Span.chunk(Place(pages), at, skipped[at : at + rows], output=False))
         return errors(torch.cat([first, runner.feed(pages, tokens[-last:], len(skipped))]), truth)
 
     assert errors_of(REFERENCE).max() < 1e-3

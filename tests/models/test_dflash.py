@@ -134,8 +134,9 @@ def test_nothing_behind_the_window_is_read(tmp_path, tiny_target, backend, conte
 
     def spoil(positions):
         unwritten = runner.free[0] * PAGE_SIZE
-        slots = [slot_of(block.pages, position) for position in positions]
-        backend.move_slots(runner.draft_cache, [unwritten] * len(slots), slots)
+        slots = [slot_of(block.place.pages, position) for position in positions]
+        for paged in runner.draft_cache.paged.values():
+            backend.move_slots(paged, [unwritten] * len(slots), slots)
 
     spoil(range(context - window + 1))
     assert_identical(runner.lattice(block)[1], clean)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paceline.backends.base import Limits
-from paceline.backends.batch import Batch, Span
+from paceline.backends.batch import Batch, Place, Span
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.card import Card
 from paceline.backends.reference import ReferenceBackend
@@ -34,7 +34,7 @@ def random(*shape, seed=0):
 
 def rows_of(tokens):
     """One span of these tokens, each with an output. It has no use for a cache."""
-    span = Span.chunk(range(len(tokens)), 0, list(tokens), output=False)
+    span = Span.chunk(Place(range(len(tokens))), 0, list(tokens), output=False)
     return replace(span, outputs=range(len(tokens)))
 
 

@@ -5,11 +5,13 @@ import random
 import torch
 import transformers
 
-from paceline.backends.batch import PAGE_SIZE, Span
+from paceline.backends.batch import PAGE_SIZE, Place, Span
 from paceline.checkpoint.source import Checkpoint
+from paceline.models.cache import Cache, Room
+from paceline.models.decoder_weights import decoder_weights
+from paceline.models.dflash_weights import dflash_weights
 from paceline.models.head import CandidateHead
-from paceline.models.weights import decoder_weights, dflash_weights
-from support.ops import LIMITS, every_row, poisoned_cache, results
+from support.ops import LIMITS, every_row, results
 from support.tiny import END_OF_TEXT
 
 
@@ -42,7 +44,7 @@ class TargetRunner:
     def feed(self, pages, tokens, start=0, chunk=LIMITS.rows):
         """The logits after each of the tokens, which stand from position `start` on."""
         spans = [
-            every_row(Span.chunk(pages, start + at, tokens[at : at + chunk], output=False))
+            every_row(Span.chunk(Place(pages), start + at, tokens[at : at + chunk], output=False))
             for at in range(0, len(tokens), chunk)
         ]
         return torch.cat([self.run(span) for span in spans])
@@ -53,11 +55,13 @@ class TargetRunner:
     def _load(self, weights):
         weights.set_format(self.quantization)
         config = weights.model.config
-        shape = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-        return weights.load(self.backend), poisoned_cache(self.backend, self.page_count, *shape)
+        cache = Cache(self.backend, config, Room(self.page_count, self.page_count))
+        for paged in cache.paged.values():
+            paged.fill_(torch.nan)
+        return weights.load(self.backend), cache
 
     def _graph(self, ops):
-        hidden, taps = self.model(ops, self.cache, self.tap_layers)
+        hidden, taps = self.model(ops, self.cache.layers, self.tap_layers)
         return self.model.lm_head(ops, hidden), *taps
 
 
@@ -77,7 +81,7 @@ class DraftRunner(TargetRunner):
         pages = self.new_pages(len(tokens) + size)
         self.feed(pages, tokens[:-1])
         masks = [self.draft.config.mask_token_id] * (size - 1)
-        return Span.block(pages, len(tokens) - 1, [tokens[-1], *masks])
+        return Span.block(Place(pages), len(tokens) - 1, [tokens[-1], *masks])
 
     def lattice(self, *blocks):
         """The candidates, and their scores."""
@@ -85,9 +89,9 @@ class DraftRunner(TargetRunner):
 
     def _graph_with_context(self, ops):
         logits, *taps = self._graph(ops)
-        self.draft.write_context(ops, taps, self.draft_cache)
+        self.draft.write_context(ops, taps, self.draft_cache.layers)
         return [logits]
 
     def _draft_graph(self, ops):
-        hidden = self.draft(ops, self.model.embedding, self.draft_cache)
+        hidden = self.draft(ops, self.model.embedding, self.draft_cache.layers)
         return self.draft.lattice(ops, hidden, CandidateHead(self.model.lm_head.weight))

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from paceline.backends.base import Limits, MatrixSource
-from paceline.backends.batch import Batch, Span
+from paceline.backends.base import Limits
+from paceline.backends.batch import Batch, Place, Span
+from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 
 LIMITS = Limits(rows=192, sequences=16, tokens=640)
@@ -25,7 +26,7 @@ def every_row(span):
 
 def rows_span(tokens):
     """A span for graphs that have no cache."""
-    return every_row(Span.chunk(range(len(tokens) // 8 + 1), 0, list(tokens), output=False))
+    return every_row(Span.chunk(Place(range(len(tokens) // 8 + 1)), 0, list(tokens), output=False))
 
 
 def results(program, *spans):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paceline.backends.batch import Place
 from paceline.drafting.tree import Node
 
 
@@ -13,6 +14,10 @@ class Text:
     pages: list = field(default_factory=list)
     page_keys: list = field(default_factory=list)
     room: int = 100
+
+    @property
+    def place(self):
+        return Place(self.pages)
 
 
 def as_dict(guesses):

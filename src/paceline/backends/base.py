@@ -9,15 +9,13 @@ in the batch, and wherever its ancestors' keys are stored.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from paceline.backends.batch import Batch
-from paceline.checkpoint.formats import Quantization
-from paceline.checkpoint.source import Checkpoint
+from paceline.checkpoint.matrix import MatrixSource
 
 Matrix: TypeAlias = Any  # an [out, in] weight, in the form that the back end's `load_matrix` gave
 
@@ -33,38 +31,6 @@ class Limits(NamedTuple):
     rows: int
     sequences: int
     tokens: int  # keys stored for one sequence
-
-
-@dataclass(frozen=True)
-class MatrixSource:
-    """Checkpoint tensors that, stacked, make one matrix."""
-
-    checkpoint: Checkpoint
-    names: tuple[str, ...]
-    quantization: Quantization | None
-    preserve_range: bool = True  # False lets a device without BF16 overflow in plain FP16
-    height: int | None = None  # to take only the first rows
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        shapes = [self.checkpoint.tensors[name].shape for name in self.names]
-        return self.height or sum(shape[0] for shape in shapes), shapes[0][1]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        dtypes = {self.checkpoint.tensors[name].dtype for name in self.names}
-        return dtypes.pop() if len(dtypes) == 1 else torch.float32
-
-    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """Rows `start` to `stop`, unquantized, in `dtype`."""
-        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
-        parts = []
-        for name in self.names:
-            height = self.checkpoint.tensors[name].shape[0]
-            if start < height and stop > 0:
-                parts.append(self.checkpoint.tensor(name)[max(start, 0) : stop].to(self.dtype))
-            start, stop = start - height, stop - height
-        return torch.cat(parts)
 
 
 class Ops(Protocol):
@@ -92,9 +58,17 @@ class Ops(Protocol):
         """[rows, head_dim]: the cosines, then the sines, of each row's angles."""
 
     def write_cache(
-        self, keys: Tensor, values: Tensor, norm: Norm | None, rotary: Tensor, cache: Tensor
+        self,
+        keys: Tensor,
+        values: Tensor,
+        norm: Norm | None,
+        rotary: Tensor,
+        cache: Tensor,
+        sliding: bool = False,
     ) -> None:
         """Normalizes and rotates each head of `keys`; stores both at the rows' slots.
+
+        A `sliding` layer, which attends with a window, has pages of its own: see `Place`.
 
         `cache` is one layer of what `Backend.new_cache` gave: `whole[:, layer]`.
         """

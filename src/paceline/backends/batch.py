@@ -9,7 +9,7 @@ in logical order too, only with other branches between them. A row therefore see
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,11 +22,24 @@ def slot_of(pages: Sequence[int], index: int) -> int:
     return pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
 
+class Place(NamedTuple):
+    """Where one sequence keeps what it has computed, for each kind of layer."""
+
+    pages: Sequence[int]
+    # The pages of sliding layers, where they differ. As many, but those behind the window are
+    # never read, and may belong to another sequence by now.
+    window_pages: Sequence[int] | None = None
+    state: int = 0  # its slot among the states of recurrent layers
+
+    def table(self, sliding: bool) -> Sequence[int]:
+        return self.window_pages or self.pages if sliding else self.pages
+
+
 @dataclass(slots=True)
 class Span:
     """The rows that one sequence gives to a step."""
 
-    pages: Sequence[int]
+    place: Place
     stored: int  # keys already in the cache; these rows' keys go after them
     tokens: Sequence[int]
     positions: Sequence[int]
@@ -35,24 +48,24 @@ class Span:
     outputs: range  # the rows whose results are wanted
 
     @classmethod
-    def chunk(cls, pages: Sequence[int], start: int, tokens: Sequence[int], output: bool) -> Self:
+    def chunk(cls, place: Place, start: int, tokens: Sequence[int], output: bool) -> Self:
         """Consecutive tokens from position `start`, with the last one's result if `output`."""
         count = len(tokens)
         positions, visible = range(start, start + count), range(start + 1, start + count + 1)
         outputs = range(count - output, count)
-        return cls(pages, start, tokens, positions, visible, [0] * count, outputs)
+        return cls(place, start, tokens, positions, visible, [0] * count, outputs)
 
     @classmethod
-    def block(cls, pages: Sequence[int], start: int, tokens: Sequence[int]) -> Self:
+    def block(cls, place: Place, start: int, tokens: Sequence[int]) -> Self:
         """Consecutive tokens that all see each other, with results for all but the first."""
         count = len(tokens)
         positions, visible = range(start, start + count), [start + count] * count
-        return cls(pages, start, tokens, positions, visible, [0] * count, range(1, count))
+        return cls(place, start, tokens, positions, visible, [0] * count, range(1, count))
 
     @classmethod
     def tree(
         cls,
-        pages: Sequence[int],
+        place: Place,
         start: int,
         tokens: Sequence[int],
         parents: Sequence[int],
@@ -69,7 +82,7 @@ class Span:
         positions = [start + mask.bit_count() - 1 for mask in masks]
         count = len(masks)
         return cls(
-            pages, start + skip, tokens[skip:], positions, [start] * count, masks, range(count)
+            place, start + skip, tokens[skip:], positions, [start] * count, masks, range(count)
         )
 
 
@@ -77,8 +90,9 @@ class Batch:
     """Spans laid end to end, as int64 arrays."""
 
     # The lines of `row_fields`, each with one value a row.
-    TOKEN, POSITION, SLOT, VISIBLE, MASK, OFFSET, TABLE = range(7)
-    FIELDS = 7
+    TOKEN, POSITION, SLOT, VISIBLE, MASK, OFFSET, TABLE, WINDOW_SLOT, WINDOW_TABLE = range(9)
+    FIELDS = 9
+    _KINDS = (False, SLOT, TABLE), (True, WINDOW_SLOT, WINDOW_TABLE)
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
@@ -90,12 +104,17 @@ class Batch:
             rows = range(len(span.tokens))
             fields[self.TOKEN] += span.tokens
             fields[self.POSITION] += span.positions
-            fields[self.SLOT] += [slot_of(span.pages, span.stored + row) for row in rows]
             fields[self.VISIBLE] += span.visible
             fields[self.MASK] += span.masks
             fields[self.OFFSET] += rows  # the row's index within its span
-            fields[self.TABLE] += [len(tables)] * len(rows)  # where in `tables` its pages start
-            tables += span.pages
+            for sliding, slot, table in self._KINDS:
+                if not sliding or span.place.window_pages:
+                    pages = span.place.table(sliding)
+                    slots = [slot_of(pages, span.stored + row) for row in rows]
+                    starts = [len(tables)] * len(rows)  # where in `tables` its pages start
+                    tables += pages
+                fields[slot] += slots
+                fields[table] += starts
             outputs += [start + row for row in span.outputs]
         self.row_fields = np.array(fields, dtype=np.int64)  # [FIELDS, rows]
         self.tables = np.array(tables, dtype=np.int64)

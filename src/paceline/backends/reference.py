@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline import machine
-from paceline.backends.base import Graph, Limits, MatrixSource, Norm, Program
+from paceline.backends.base import Graph, Limits, Norm, Program
 from paceline.backends.batch import PAGE_SIZE, Batch
 from paceline.checkpoint.formats import dequantize, quantize
+from paceline.checkpoint.matrix import MatrixSource
 
 
 class ReferenceOps:
@@ -51,10 +52,16 @@ class ReferenceOps:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
     def write_cache(
-        self, keys: Tensor, values: Tensor, norm: Norm | None, rotary: Tensor, cache: Tensor
+        self,
+        keys: Tensor,
+        values: Tensor,
+        norm: Norm | None,
+        rotary: Tensor,
+        cache: Tensor,
+        sliding: bool = False,
     ) -> None:
         keys = self.rotated_heads(keys, norm, rotary)
-        slots = self.fields[Batch.SLOT]
+        slots = self.fields[Batch.WINDOW_SLOT if sliding else Batch.SLOT]
         both = torch.stack([keys, values.reshape(keys.shape)], dim=2)
         cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = both
 
@@ -74,7 +81,8 @@ class ReferenceOps:
             # What lies behind the window is never read, so its pages may hold anything.
             first = 0 if window is None else max(0, span.stored - window + 1)
             index = torch.arange(first, span.stored + len(span.tokens), device=cache.device)
-            pages = torch.tensor(span.pages, device=cache.device)[index // PAGE_SIZE]
+            table = span.place.table(sliding=window is not None)
+            pages = torch.tensor(table, device=cache.device)[index // PAGE_SIZE]
             keys, values = cache[pages, :, :, index % PAGE_SIZE].permute(2, 1, 0, 3)
             fields = self.fields[:, rows, None]
             bit = index - fields[Batch.VISIBLE]

@@ -67,6 +67,11 @@ class Checkpoint:
         """Read one of the checkpoint's JSON files. An absent file reads as `{}`."""
         return layout.read_json(self.folder / filename)
 
+    def read_text(self, filename: str) -> str | None:
+        """Read one of the checkpoint's text files, if it has it."""
+        file = self.folder / filename
+        return layout.read_text(file) if file.exists() else None
+
     def tensor(self, name: str) -> torch.Tensor:
         """Map one tensor without copying. Dropping it frees the pages that were touched."""
         return map_tensor(self.tensors[name].file, name)

@@ -10,6 +10,7 @@ from paceline.backends.base import Backend, Limits, Ops
 from paceline.backends.batch import Batch, Span
 from paceline.drafting.base import FiniteCheck, Guesses
 from paceline.drafting.tree import Node, Subject
+from paceline.models.cache import Cache
 from paceline.models.dflash import DFlash
 from paceline.models.head import CandidateHead
 from paceline.sampling.filters import Scores
@@ -28,7 +29,7 @@ class DFlashDrafter:
         embedding: Tensor,
         head: CandidateHead,
         backend: Backend,
-        cache: Tensor,
+        cache: Cache,
         limits: Limits,
         depth: int,
     ) -> None:
@@ -37,12 +38,12 @@ class DFlashDrafter:
         self.finite = FiniteCheck(name)
         self.blocks: dict[Subject, _Block] = {}
         self.program = backend.compile(
-            lambda ops: model.lattice(ops, model(ops, embedding, cache), head), limits
+            lambda ops: model.lattice(ops, model(ops, embedding, cache.layers), head), limits
         )
 
     def write_context(self, ops: Ops, taps: Sequence[Tensor]) -> None:
         """Part of every step of the target, so the context is whole even while drafting pauses."""
-        self.model.write_context(ops, taps, self.cache)
+        self.model.write_context(ops, taps, self.cache.layers)
 
     def rows_needed(self, node: Node) -> int | None:
         if node.parent is None:
@@ -67,7 +68,7 @@ class DFlashDrafter:
         for subject in subjects:
             masks = [self.model.config.mask_token_id] * min(self.depth, subject.room)
             anchor = len(subject.tokens) - 1
-            spans.append(Span.block(subject.pages, anchor, [subject.tokens[anchor], *masks]))
+            spans.append(Span.block(subject.place, anchor, [subject.tokens[anchor], *masks]))
         candidates, scores = (part.numpy(force=True).copy() for part in self.program(Batch(spans)))
         scores = scores.reshape(len(candidates), -1, candidates.shape[1])
         first = 0

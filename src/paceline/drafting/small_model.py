@@ -15,6 +15,7 @@ from paceline.backends.base import Backend, Limits, Ops
 from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE, Batch, Span
 from paceline.drafting.base import FiniteCheck, Guesses
 from paceline.drafting.tree import Node, Subject, Tree
+from paceline.models.cache import Cache
 from paceline.models.decoder import Decoder
 from paceline.models.head import CandidateHead
 from paceline.sampling.filters import Scores
@@ -31,7 +32,7 @@ class SmallModelDrafter:
         model: Decoder,
         head: CandidateHead | None,
         backend: Backend,
-        cache: Tensor,
+        cache: Cache,
         limits: Limits,
         target_vocabulary: int,
     ) -> None:
@@ -45,7 +46,7 @@ class SmallModelDrafter:
         self.marked: dict[Subject, int] = {}  # how many of a sequence's pages are among those
 
         def graph(ops: Ops) -> Sequence[Tensor]:
-            hidden, _ = model(ops, cache)
+            hidden, _ = model(ops, cache.layers)
             return head.top(ops, hidden, _CANDIDATES) if head else [model.lm_head(ops, hidden)]
 
         self.program = backend.compile(graph, limits)
@@ -88,7 +89,7 @@ class SmallModelDrafter:
         self._catch_up(subject, len(subject.tokens) - PAGE_SIZE)
         self.trees[subject] = Tree(root)
         start = min(self._cached(subject), len(subject.tokens) - 1)
-        return Span.chunk(subject.pages, start, subject.tokens[start:], output=True)
+        return Span.chunk(subject.place, start, subject.tokens[start:], output=True)
 
     def _keep_right_guesses(self, subject: Subject) -> None:
         """The last tree's nodes that came true need no second pass, if they lie in place."""
@@ -108,12 +109,12 @@ class SmallModelDrafter:
     def _catch_up(self, subject: Subject, stop: int) -> None:
         for start in range(self._cached(subject), stop, self.limits.rows):
             end = min(start + self.limits.rows, stop)
-            self._run([Span.chunk(subject.pages, start, subject.tokens[start:end], output=False)])
+            self._run([Span.chunk(subject.place, start, subject.tokens[start:end], output=False)])
             self._mark_filled(subject, end)
 
     def _cached(self, subject: Subject) -> int:
         if subject not in self.cached:  # pages from the prefix cache may hold its keys already
-            pages = zip(subject.pages, subject.page_keys, strict=False)
+            pages = zip(subject.place.pages, subject.page_keys, strict=False)
             filled = takewhile(lambda page: self.page_keys.get(page[0]) == page[1], pages)
             self.cached[subject] = PAGE_SIZE * len(list(filled))
         return self.cached[subject]
@@ -121,7 +122,7 @@ class SmallModelDrafter:
     def _mark_filled(self, subject: Subject, count: int) -> None:
         full = min(count // PAGE_SIZE, len(subject.page_keys))
         for index in range(self.marked.get(subject, 0), full):
-            self.page_keys[subject.pages[index]] = subject.page_keys[index]
+            self.page_keys[subject.place.pages[index]] = subject.page_keys[index]
         self.marked[subject] = full
         self.cached[subject] = count
 
@@ -129,7 +130,7 @@ class SmallModelDrafter:
         last = len(self.vocabulary) - 1
         for span in spans:
             end = span.stored + len(span.tokens)
-            for page in span.pages[span.stored // PAGE_SIZE : -(-end // PAGE_SIZE)]:
+            for page in span.place.pages[span.stored // PAGE_SIZE : -(-end // PAGE_SIZE)]:
                 self.page_keys.pop(page, None)
         spans = [
             replace(span, tokens=[min(token, last) for token in span.tokens]) for span in spans

@@ -2,14 +2,14 @@
 
 from typing import Protocol
 
-from paceline.backends.batch import Span
+from paceline.backends.batch import Place, Span
 
 
 class Subject(Protocol):
     """What drafting may know of a sequence."""
 
     tokens: list[int]  # the prompt and the reply so far
-    pages: list[int]
+    place: Place
     page_keys: list[bytes]  # what identifies the contents of each full page
 
     @property
@@ -58,4 +58,4 @@ class Tree:
     def span(self, skip: int = 0) -> Span:
         subject = self.nodes[0].subject
         tokens = [node.token for node in self.nodes]
-        return Span.tree(subject.pages, len(subject.tokens) - 1, tokens, self.parents, skip)
+        return Span.tree(subject.place, len(subject.tokens) - 1, tokens, self.parents, skip)

@@ -69,4 +69,4 @@ class Engine:
         last = end == len(sequence.tokens)
         if last and sequence.room and len(self.scheduler.running) == 1:
             self.speculator.read_prompt(sequence)
-        return Span.chunk(sequence.pages, start, sequence.tokens[start:end], output=last)
+        return Span.chunk(sequence.place, start, sequence.tokens[start:end], output=last)

@@ -7,7 +7,7 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 
-from paceline.backends.batch import PAGE_SIZE
+from paceline.backends.batch import PAGE_SIZE, Place
 from paceline.engine.sequence import Sequence
 
 
@@ -46,7 +46,7 @@ class PagePool:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Makes room for that many tokens in all, if there is any."""
-        wanted = -(-tokens // PAGE_SIZE) - len(sequence.pages)
+        wanted = -(-tokens // PAGE_SIZE) - len(sequence.place.pages)
         if wanted > self.available:
             return False
         for _ in range(wanted):
@@ -58,13 +58,13 @@ class PagePool:
     def publish(self, sequence: Sequence) -> None:
         """Offers the sequence's newly filled pages to others."""
         while len(sequence.page_keys) < sequence.computed // PAGE_SIZE:
-            key, page = _next_key(sequence), sequence.pages[len(sequence.page_keys)]
+            key, page = _next_key(sequence), sequence.place.pages[len(sequence.page_keys)]
             sequence.page_keys.append(key)
             if self.pages_by_key.setdefault(key, page) == page:
                 self.keys[page] = key
 
     def release(self, sequence: Sequence) -> None:
-        for page in reversed(sequence.pages):  # so that a prefix outlasts what follows it
+        for page in reversed(sequence.place.pages):  # so that a prefix outlasts what follows it
             self.users[page] -= 1
             if self.users[page]:
                 continue
@@ -72,7 +72,7 @@ class PagePool:
                 self.idle[page] = None
             else:
                 self.free.append(page)
-        sequence.pages, sequence.page_keys, sequence.computed = [], [], 0
+        sequence.place, sequence.page_keys, sequence.computed = Place([]), [], 0
         self.trim(self.idle_limit)
 
     def trim(self, idle: int) -> None:
@@ -81,7 +81,7 @@ class PagePool:
 
     def _give(self, sequence: Sequence, page: int) -> None:
         self.users[page] += 1
-        sequence.pages.append(page)
+        sequence.place = Place([*sequence.place.pages, page])
 
     def _evict(self) -> None:
         page, _ = self.idle.popitem(last=False)

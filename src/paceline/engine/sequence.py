@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence as Items
 
+from paceline.backends.batch import Place
 from paceline.errors import PacelineError
 from paceline.outputs import Completion, FinishReason, Stats
 from paceline.sampling.sampler import Sampler
@@ -21,7 +22,7 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.error: PacelineError | None = None
 
-        self.pages: list[int] = []
+        self.place = Place([])
         self.page_keys: list[bytes] = []
         self.computed = 0  # tokens in the cache; all but the newest, while decoding
 

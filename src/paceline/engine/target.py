@@ -11,6 +11,7 @@ from paceline.backends.base import Backend, Limits, Ops
 from paceline.backends.batch import Batch, slot_of
 from paceline.engine.sequence import Sequence
 from paceline.errors import CheckpointError
+from paceline.models.cache import Cache
 from paceline.models.decoder import Decoder
 
 
@@ -21,7 +22,7 @@ class TapReader(Protocol):
     def tap_layers(self) -> Items[int]: ...
 
     @property
-    def cache(self) -> Tensor: ...
+    def cache(self) -> Cache: ...
 
     def write_context(self, ops: Ops, taps: Items[Tensor]) -> None: ...
 
@@ -56,7 +57,7 @@ class Target:
         self,
         model: Decoder,
         backend: Backend,
-        cache: Tensor,
+        cache: Cache,
         limits: Limits,
         reader: TapReader | None = None,
     ) -> None:
@@ -64,7 +65,7 @@ class Target:
         self.caches = [cache, reader.cache] if reader else [cache]
 
         def graph(ops: Ops) -> Items[Tensor]:
-            hidden, taps = model(ops, cache, reader.tap_layers if reader else ())
+            hidden, taps = model(ops, cache.layers, reader.tap_layers if reader else ())
             if reader:
                 reader.write_context(ops, taps)
             logits = model.lm_head(ops, hidden)
@@ -78,7 +79,7 @@ class Target:
     def keep(self, paths: Items[tuple[Sequence, Items[int]]]) -> None:
         """Closes the gaps that rejected branches leave: each path's rows go to their positions."""
         moves = [
-            [slot_of(sequence.pages, sequence.computed + index) for index in (row, depth)]
+            [slot_of(sequence.place.pages, sequence.computed + index) for index in (row, depth)]
             for sequence, path in paths
             for depth, row in enumerate(path)
             if row != depth
@@ -86,4 +87,5 @@ class Target:
         if moves:
             sources, targets = zip(*moves, strict=True)
             for cache in self.caches:
-                self.backend.move_slots(cache, sources, targets)
+                for paged in cache.paged.values():
+                    self.backend.move_slots(paged, sources, targets)

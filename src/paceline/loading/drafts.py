@@ -7,9 +7,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from paceline.backends.base import Backend, Limits, MatrixSource
+from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import MAX_TREE_NODES
 from paceline.checkpoint.formats import BLOCK, Quantization
+from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 from paceline.drafting.base import Drafter
 from paceline.drafting.dflash import DFlashDrafter
@@ -17,11 +18,14 @@ from paceline.drafting.small_model import SmallModelDrafter
 from paceline.engine.target import TapReader
 from paceline.errors import DraftError
 from paceline.loading.options import SpeculativeConfig
+from paceline.models.cache import Cache
 from paceline.models.config import LayerConfig
 from paceline.models.decoder import Decoder
+from paceline.models.decoder_weights import decoder_weights
 from paceline.models.dflash import DFlash
+from paceline.models.dflash_weights import dflash_weights
 from paceline.models.head import CandidateHead
-from paceline.models.weights import HEAD, Weights, decoder_weights, dflash_weights
+from paceline.models.weights import HEAD, Weights
 from paceline.text.tokenizer import Tokenizer
 
 DEFAULT_WIDTH = 4  # of a fixed chain, for a draft that has no block
@@ -57,7 +61,7 @@ class Draft(Protocol):
 
     def device_bytes(self) -> int: ...
 
-    def build(self, cache: Tensor, limits: Limits, on_matrix: Callable[[], object]) -> Built: ...
+    def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built: ...
 
 
 def _quantizable(weights: Weights[Decoder] | Weights[DFlash]) -> bool:
@@ -120,7 +124,7 @@ class DFlashDraft:
             total += _exact_rows_bytes(self.setting.target, backend)
         return total
 
-    def build(self, cache: Tensor, limits: Limits, on_matrix: Callable[[], object]) -> Built:
+    def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built:
         target, backend = self.setting.target, self.setting.backend
         model = self.weights.load(backend, on_matrix)
         head = CandidateHead(target.model.lm_head.weight)
@@ -160,7 +164,7 @@ class SmallModelDraft:
         exact_rows = _exact_rows_bytes(self.weights, backend) if self.compact else 0
         return self.weights.device_bytes(backend) + exact_rows
 
-    def build(self, cache: Tensor, limits: Limits, on_matrix: Callable[[], object]) -> Built:
+    def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built:
         backend, vocabulary = self.setting.backend, self.setting.target.model.config.vocab_size
         model = self.weights.load(backend, on_matrix)
         head = None

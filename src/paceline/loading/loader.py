@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from torch import Tensor
 
 from paceline import machine
 from paceline.backends.base import Limits
@@ -24,8 +23,10 @@ from paceline.loading.draft_choice import DraftChoice, choose_draft
 from paceline.loading.drafts import DEFAULT_WIDTH, Setting
 from paceline.loading.memory import WORKING_BYTES, plan_memory
 from paceline.loading.options import Options
+from paceline.models.cache import Cache, Room
 from paceline.models.config import DecoderConfig, LayerConfig
-from paceline.models.weights import HEAD, decoder_weights
+from paceline.models.decoder_weights import decoder_weights
+from paceline.models.weights import HEAD
 from paceline.outputs import Description
 from paceline.text.tokenizer import Tokenizer
 
@@ -103,9 +104,8 @@ class Loader:
             speculator = Planner(drafter, lookup, limits.rows, coupled)
         return Engine(target, PagePool(plan.pages, plan.idle_pages), speculator), plan.max_model_len
 
-    def _cache(self, config: LayerConfig, pages: int) -> Tensor:
-        shape = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-        return self.backend.new_cache(pages, *shape)
+    def _cache(self, config: LayerConfig, pages: int) -> Cache:
+        return Cache(self.backend, config, Room(pages, pages))
 
     @contextmanager
     def _progress(self, draft_matrices: int) -> Iterator[Callable[[], object]]:

@@ -88,6 +88,7 @@ class LayerConfig(Settings):
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    windows: tuple[Count | None, ...]  # how far each layer sees; None for all the way
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -137,6 +138,7 @@ class StoredSettings(Settings):
             "output_bias": family != "qwen2" and self.attention_bias,
             "mlp_bias": family == "llama" and self.mlp_bias,
             "qk_norm": family == "qwen3",
+            "windows": (None,) * self.num_hidden_layers,
         }
 
     @property

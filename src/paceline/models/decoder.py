@@ -57,14 +57,14 @@ class Decoder(nn.Module):
         return self.model.embed_tokens.weight
 
     def forward(
-        self, ops: Ops, cache: Tensor, tap_layers: Sequence[int] = ()
+        self, ops: Ops, cache: Sequence[Tensor], tap_layers: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
         """What the head reads, for the output rows; and every row's residual after each tap."""
         x = ops.embed(self.embedding)
         rotary = self.model.rotary(ops)
         taps = {}
         for index, layer in enumerate(self.model.layers):
-            x = layer(ops, x, rotary, cache[:, index])
+            x = layer(ops, x, rotary, cache[index])
             if index in tap_layers:
                 taps[index] = x
         return self.model.norm(ops, ops.output_rows(x)), [taps[index] for index in tap_layers]

@@ -123,13 +123,13 @@ class DFlash(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.candidate_selector = Selector(config) if config.is_dflash2 else None
 
-    def write_context(self, ops: Ops, taps: Sequence[Tensor], cache: Tensor) -> None:
+    def write_context(self, ops: Ops, taps: Sequence[Tensor], cache: Sequence[Tensor]) -> None:
         context = self.hidden_norm(ops, self.fc(ops, ops.concat(taps)))
         rotary = self.rotary(ops)
         for layer, layer_cache in self._with_caches(cache):
             layer.self_attn.remember(ops, context, rotary, layer_cache)
 
-    def forward(self, ops: Ops, embedding: Tensor, cache: Tensor) -> Tensor:
+    def forward(self, ops: Ops, embedding: Tensor, cache: Sequence[Tensor]) -> Tensor:
         """What the head reads, for the masked rows of the batch's blocks."""
         x = ops.embed(embedding, self.config.input_embedding_scale)
         rotary = self.rotary(ops)
@@ -147,7 +147,7 @@ class DFlash(nn.Module):
             scores = self.candidate_selector(ops, hidden, scores, predecessors, candidates)
         return Lattice(candidates, scores)
 
-    def _with_caches(self, cache: Tensor) -> Iterator[tuple[DraftLayer, Tensor]]:
+    def _with_caches(self, cache: Sequence[Tensor]) -> Iterator[tuple[DraftLayer, Tensor]]:
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, DraftLayer)
-            yield layer, cache[:, index]
+            yield layer, cache[index]

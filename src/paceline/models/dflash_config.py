@@ -81,7 +81,6 @@ class DFlashConfig(LayerConfig):
     output_multiplier: Annotated[float, AfterValidator(_keeps_order)] = 1.0
     input_embedding_scale: Positive = 1.0
     final_logit_softcapping: Annotated[float | None, AfterValidator(_cap_or_none)] = None
-    windows: tuple[int | None, ...]  # for each layer; None sees the whole context
     causal: tuple[bool, ...]  # for each layer
     is_dflash2: bool
     conv_kernel_size: Index

@@ -94,7 +94,7 @@ class Attention(nn.Module):
 
     def write(self, ops: Ops, keys: Tensor, values: Tensor, rotary: Tensor, cache: Tensor) -> None:
         norm = self.k_norm.settings if self.k_norm else None
-        ops.write_cache(keys, values, norm, rotary, cache)
+        ops.write_cache(keys, values, norm, rotary, cache, sliding=self.window is not None)
 
     def read(
         self, ops: Ops, queries: Tensor, rotary: Tensor, cache: Tensor, residual: Tensor | None

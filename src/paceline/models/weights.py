@@ -7,14 +7,11 @@ from typing import Generic, TypeVar
 import torch
 from torch import nn
 
-from paceline.backends.base import Backend, MatrixSource
+from paceline.backends.base import Backend
 from paceline.checkpoint.formats import BLOCK, Quantization
+from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import OptionError
-from paceline.models.config import DecoderConfig
-from paceline.models.decoder import Decoder
-from paceline.models.dflash import DFlash
-from paceline.models.dflash_config import DFlashConfig
 from paceline.models.layers import Linear, Table
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,9 +47,14 @@ class Weights(Generic[Model]):
         checkpoint: Checkpoint,
         tied: Mapping[str, str] | None = None,
         ignored: tuple[str, ...] = (),
+        stored_name: Callable[[str], str] = str,
     ) -> None:
+        """`stored_name` gives the checkpoint's name for one of ours."""
         self.model, self.checkpoint = model, checkpoint
-        self.layout = checkpoint_layout(model)
+        self.layout = {
+            name: {stored_name(part): shape for part, shape in parts.items()}
+            for name, parts in checkpoint_layout(model).items()
+        }
         for name, original in (tied or {}).items():
             self.layout[name] = self.layout[original]
         expected = {name: shape for parts in self.layout.values() for name, shape in parts.items()}
@@ -80,7 +82,8 @@ class Weights(Generic[Model]):
         if backend.device.type != "cpu":  # on a CPU, tables are read in place from the file
             for name, parameter in self.model.named_parameters():
                 if isinstance(parameter, Table):
-                    total += parameter.numel() * self.checkpoint.tensors[name].dtype.itemsize
+                    [stored] = self.layout[name]
+                    total += parameter.numel() * self.checkpoint.tensors[stored].dtype.itemsize
         return total
 
     def load(self, backend: Backend, on_matrix: Callable[[], object] = lambda: None) -> Model:
@@ -89,7 +92,8 @@ class Weights(Generic[Model]):
                 value = backend.load_matrix(self.matrices[name])
                 on_matrix()
             elif isinstance(parameter, Table):
-                value = self.checkpoint.tensor(name).to(backend.device)
+                [stored] = self.layout[name]
+                value = self.checkpoint.tensor(stored).to(backend.device)
             else:
                 parts = [self.checkpoint.tensor(part).float() for part in self.layout[name]]
                 value = torch.cat(parts).to(backend.device)
@@ -98,21 +102,3 @@ class Weights(Generic[Model]):
             delattr(owner, kind)  # a packed matrix cannot be a Parameter
             setattr(owner, kind, value)
         return self.model.to(backend.device)
-
-
-def decoder_weights(checkpoint: Checkpoint) -> Weights[Decoder]:
-    config = DecoderConfig.parse(checkpoint.config, checkpoint.name)
-    with torch.device("meta"):
-        model = Decoder(config)
-    ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # older exports; it follows the config
-    if config.tie_word_embeddings and HEAD not in checkpoint.tensors:
-        return Weights(model, checkpoint, {HEAD: EMBEDDING}, ignored)
-    return Weights(model, checkpoint, ignored=ignored)
-
-
-def dflash_weights(checkpoint: Checkpoint, target: DecoderConfig) -> Weights[DFlash]:
-    config = DFlashConfig.parse(checkpoint.config, checkpoint.name)
-    config.check_fits(target, checkpoint.name)
-    with torch.device("meta"):
-        model = DFlash(config)
-    return Weights(model, checkpoint)

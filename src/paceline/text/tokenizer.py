@@ -99,8 +99,8 @@ class Tokenizer:
     @cached_property
     def _template(self) -> ChatTemplate:
         """Compiled on first use: raw prompts need no template, not even a valid one."""
-        file = self._checkpoint.folder / layout.CHAT_TEMPLATE
-        text = layout.read_text(file) if file.exists() else self._config.get("chat_template")
+        text: Any = self._checkpoint.read_text(layout.CHAT_TEMPLATE)
+        text = self._config.get("chat_template") if text is None else text
         if isinstance(text, list):  # several, by name
             defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
             text = next(defaults, {}).get("template")
@@ -113,13 +113,13 @@ class Tokenizer:
 
 
 def _load_backend(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    file = checkpoint.folder / layout.TOKENIZER
-    if not file.exists():
+    text = checkpoint.read_text(layout.TOKENIZER)
+    if text is None:
         return tokenizers.Tokenizer(tokenizers.models.BPE())
-    text = layout.read_text(file)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
+        file = checkpoint.folder / layout.TOKENIZER
         raise CheckpointError(f"{file} is damaged ({error}). {layout.FETCH_AGAIN}") from error
     # Trainers leave these behind in the file, and they would silently change a prompt.
     backend.no_truncation()

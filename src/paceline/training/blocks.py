@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline.backends.base import Norm
-from paceline.backends.batch import PAGE_SIZE, Batch, Span
+from paceline.backends.batch import PAGE_SIZE, Batch, Place, Span
 from paceline.backends.reference import ReferenceOps
 from paceline.models.dflash import DFlash
 from paceline.training.examples import Anchored
@@ -30,7 +30,13 @@ class _KeepingOps(ReferenceOps):
         self.layers: dict[int, _Stored] = {}
 
     def write_cache(
-        self, keys: Tensor, values: Tensor, norm: Norm | None, rotary: Tensor, cache: Tensor
+        self,
+        keys: Tensor,
+        values: Tensor,
+        norm: Norm | None,
+        rotary: Tensor,
+        cache: Tensor,
+        sliding: bool = False,
     ) -> None:
         keys = self.rotated_heads(keys, norm, rotary)
         values = values.reshape(keys.shape)
@@ -101,11 +107,11 @@ def run_blocks(draft: DFlash, embedding: Tensor, drawn: Sequence[Anchored]) -> B
     masks = [config.mask_token_id] * (config.block_size - 1)
     contexts, blocks, taps = [], [], []
     for example, anchors in drawn:
-        pages = range((anchors[-1] + config.block_size) // PAGE_SIZE + 1)  # never looked up
-        contexts.append(Span.chunk(pages, 0, example.tokens[: anchors[-1]], output=False))
-        blocks += [Span.block(pages, at, [example.tokens[at], *masks]) for at in anchors]
+        place = Place(range((anchors[-1] + config.block_size) // PAGE_SIZE + 1))  # never looked up
+        contexts.append(Span.chunk(place, 0, example.tokens[: anchors[-1]], output=False))
+        blocks += [Span.block(place, at, [example.tokens[at], *masks]) for at in anchors]
         taps.append(example.taps[: anchors[-1]])
-    layer_numbers = torch.arange(config.num_hidden_layers)[None]
+    layer_numbers = torch.arange(config.num_hidden_layers).unbind()
     context = _KeepingOps(contexts, [len(part) for part in taps], embedding.device)
     draft.write_context(context, [torch.cat(taps).float()], layer_numbers)
     ops = BlockOps(blocks, [len(anchors) * config.block_size for _, anchors in drawn], context)

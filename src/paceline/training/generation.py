@@ -46,11 +46,11 @@ def play(
         if not playing:
             return
         # A sequence gives up its pages in the step that finishes it.
-        held = {sequence: sequence.pages for sequence in playing}
+        held = {sequence: sequence.place.pages for sequence in playing}
         llm.engine.step()
         examples = []
         for sequence, (script, is_answer, tops) in list(playing.items()):
-            pages = sequence.pages or held[sequence]
+            pages = sequence.place.pages or held[sequence]
             if sequence.generated > len(tops):
                 tops.append(target.tops[slot_of(pages, len(sequence.tokens) - 2)])
             if sequence.finished:

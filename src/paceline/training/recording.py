@@ -24,15 +24,15 @@ class RecordingTarget(Target):
     def __init__(self, plain: Target, model: Decoder, tap_layers: Items[int], top: int) -> None:
         self.backend, self.limits, self.caches = plain.backend, plain.limits, plain.caches
         [cache] = self.caches
-        slots, width = len(cache) * PAGE_SIZE, len(tap_layers) * model.config.hidden_size
+        slots, width = cache.room.pages * PAGE_SIZE, len(tap_layers) * model.config.hidden_size
         top = min(top, model.config.vocab_size)
         # BF16, since a residual stream can pass FP16's range.
-        self.taps = cache.new_empty((slots, width), dtype=torch.bfloat16)
+        self.taps = torch.empty((slots, width), dtype=torch.bfloat16, device=self.backend.device)
         # Of the last step only: rows that are computed again after preemption skip the head.
         self.tops: dict[int, Top] = {}
 
         def graph(ops: Ops) -> Items[Tensor]:
-            hidden, taps = model(ops, cache, tap_layers)
+            hidden, taps = model(ops, cache.layers, tap_layers)
             logits = model.lm_head(ops, hidden)
             return logits, *ops.top_k(logits, top), ops.concat(taps)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from paceline.checkpoint.source import Checkpoint
 from paceline.loading.loader import Loader
 from paceline.models.dflash_config import DFlashConfig
-from paceline.models.weights import dflash_weights
+from paceline.models.dflash_weights import dflash_weights
 from paceline.training.errors import TrainingError
 from paceline.training.options import TrainingOptions
 from paceline.training.prompting import Prompter, user_message

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from paceline.backends.base import Norm
-from paceline.backends.batch import PAGE_SIZE, Span
+from paceline.backends.batch import PAGE_SIZE, Place, Span
 from support.cpu import REFERENCE, cpu_backend
 from support.ops import LIMITS, assert_identical, noise, poisoned_cache, results
 
@@ -43,7 +43,7 @@ def page_tables(count, seed=0):
 
 
 def prompt(pages, start, stop):
-    return Span.chunk(pages, start, range(start, stop), output=False)
+    return Span.chunk(Place(pages), start, range(start, stop), output=False)
 
 
 def check(backend, steps, **settings):
@@ -62,9 +62,9 @@ def test_chunks_and_trees_match_the_reference(backend, head_dim, heads, group, n
     tree = range(100, 109), [-1, 0, 0, 1, 2, 2, 4, 0, 6]
     steps = [
         [prompt(first, 0, 1), prompt(second, 0, 2 * PAGE_SIZE), prompt(third, 0, 61)],
-        [prompt(first, 1, 40), prompt(second, 32, 33), Span.tree(third, 61, *tree)],
-        [Span.tree(first, 40, tree[0][:4], tree[1][:4])],
-        [Span.tree(first, 40, *tree, skip=4)],
+        [prompt(first, 1, 40), prompt(second, 32, 33), Span.tree(Place(third), 61, *tree)],
+        [Span.tree(Place(first), 40, tree[0][:4], tree[1][:4])],
+        [Span.tree(Place(first), 40, *tree, skip=4)],
     ]
     # Together, these chunks use the tile of every height.
     steps += [[prompt(second, 33, 33 + rows)] for rows in range(1, backend.isa.query_rows + 1)]
@@ -77,7 +77,10 @@ def test_blocks_match_the_reference(backend, window, causal):
     contexts = list(zip(page_tables(4), [1, 13, 2 * PAGE_SIZE, 75], [2, 6, 40, 16], strict=True))
     steps = [
         [prompt(pages, 0, length) for pages, length, _ in contexts],
-        [Span.block(pages, length, range(100, 100 + size)) for pages, length, size in contexts],
+        [
+            Span.block(Place(pages), length, range(100, 100 + size))
+            for pages, length, size in contexts
+        ],
     ]
     check(backend, steps, window=window, causal=causal)
 
@@ -95,11 +98,11 @@ def test_other_branches_change_no_bit_of_a_path(backend):
     layer = Layer(backend)
     layer.run(prompt(pages, 0, 21))
     parents = [-1, *(rng.randrange(max(0, node - 6), node) for node in range(1, 63))]
-    together = layer.run(Span.tree(pages, 21, range(100, 163), parents))
+    together = layer.run(Span.tree(Place(pages), 21, range(100, 163), parents))
     paths = {-1: []}
     for node, parent in enumerate(parents):
         paths[node] = [*paths[parent], 100 + node]
-        chain = Span.chunk(pages, 21, paths[node], output=False)
+        chain = Span.chunk(Place(pages), 21, paths[node], output=False)
         assert_identical(together[node], layer.run(chain)[-1])
 
 
@@ -110,7 +113,7 @@ def test_moved_slots_hold_the_same_keys_and_values(backend):
     # Equal positions make a key the same wherever it is first stored.
     for each, order in ((layer, tokens), (truth, [*tokens[:14], *sources])):
         count = len(order)
-        each.run(Span(pages, 0, order, [0] * count, [1] * count, [0] * count, range(0)))
+        each.run(Span(Place(pages), 0, order, [0] * count, [1] * count, [0] * count, range(0)))
     slots = [pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE for index in tokens]
     backend.move_slots(layer.cache, [slots[i] for i in sources], [slots[i] for i in targets])
     assert_identical(layer.run(prompt(pages, 17, 19)), truth.run(prompt(pages, 17, 19)))
@@ -138,7 +141,7 @@ def test_enormous_scores_pick_one_value(backend):
 @pytest.mark.parametrize("part", ["queries", "keys", "values"])
 def test_nan_reaches_the_rows_that_use_it_and_no_other_sequence(backend, part):
     layer, (first, second) = Layer(backend), page_tables(2)
-    spans = prompt(first, 0, 5), Span.chunk(second, 0, range(5, 10), output=False)
+    spans = prompt(first, 0, 5), Span.chunk(Place(second), 0, range(5, 10), output=False)
     clean = layer.run(*spans)
     getattr(layer, part)[2] = torch.nan
     out = layer.run(*spans)

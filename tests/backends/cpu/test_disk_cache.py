@@ -8,10 +8,10 @@ import pytest
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from paceline.backends.base import MatrixSource
 from paceline.backends.cpu import compiler
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.cpu.isa import PORTABLE
+from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 from support.ops import apply, matrix_source, noise
 

@@ -10,7 +10,7 @@ import random
 import pytest
 import torch
 
-from paceline.backends.batch import MAX_TREE_NODES, Span, slot_of
+from paceline.backends.batch import MAX_TREE_NODES, Place, Span, slot_of
 from support.cpu import FORMATS, FORMS, cpu_backend
 from support.models import TargetRunner, random_tokens
 from support.ops import assert_identical, every_row
@@ -69,7 +69,7 @@ def test_verifying_a_chain_at_every_accepted_length(new_runner, plain):
     for accepted in [*range(width + 1), 0]:
         stop = start + accepted + 1
         tokens = TEXT[start:stop] + random_tokens(width - accepted, seed=start)
-        logits = runner.run(Span.tree(pages, start, tokens, range(-1, width)))
+        logits = runner.run(Span.tree(Place(pages), start, tokens, range(-1, width)))
         assert_identical(logits[: accepted + 1], plain(TEXT)[start:stop])
         start = stop
 
@@ -92,11 +92,11 @@ def test_verifying_random_trees_and_going_on_from_the_path_kept(new_runner, plai
     runner.feed(pages, TEXT[:start])
     for size in [MAX_TREE_NODES, 1, *rng.sample(range(2, MAX_TREE_NODES), 10), 1]:
         tokens, parents, path = tree_around(TEXT[start:], size, rng)
-        logits = runner.run(Span.tree(pages, start, tokens, parents))
+        logits = runner.run(Span.tree(Place(pages), start, tokens, parents))
         assert_identical(logits[path], plain(TEXT)[start : start + len(path)])
         orders = path, range(len(path))
         slots = ([slot_of(pages, start + index) for index in order] for order in orders)
-        runner.backend.move_slots(runner.cache, *slots)
+        runner.backend.move_slots(runner.cache.paged[False], *slots)
         start += len(path)
 
 
@@ -108,7 +108,7 @@ def test_in_a_batch_of_sequences_that_come_and_go(new_runner, plain):
         spans, expected = [], []
         for i in rng.sample(waiting, rng.randint(1, len(waiting))):
             tokens = texts[i][done[i] : done[i] + rng.choice([1, 1, 4, 27])]
-            span = Span.chunk(pages[i], done[i], tokens, output=rng.random() < 0.5)
+            span = Span.chunk(Place(pages[i]), done[i], tokens, output=rng.random() < 0.5)
             spans.append(every_row(span) if len(tokens) == 4 else span)
             expected.append(plain(texts[i])[[done[i] + row for row in spans[-1].outputs]])
             done[i] += len(tokens)

@@ -5,14 +5,14 @@ import torch
 from torch.testing import assert_close
 
 from paceline.backends.base import Norm
-from paceline.backends.batch import Span
+from paceline.backends.batch import Place, Span
 from support.cpu import REFERENCE
 from support.ops import apply, noise, rows_span
 
 WIDTHS = [1, 7, 64, 147]
 TABLE_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Blocks of 2, 6 and 3 rows, whose tokens are 0 to 10.
-BLOCKS = [Span.block([0], 4, range(*ends)) for ends in ((0, 2), (2, 8), (8, 11))]
+BLOCKS = [Span.block(Place([0]), 4, range(*ends)) for ends in ((0, 2), (2, 8), (8, 11))]
 
 
 def check(backend, operation, *inputs, spans=None, rtol=1e-5, atol=1e-5):
@@ -73,7 +73,10 @@ def test_concat_and_output_rows_copy_exactly(backend):
 def test_rotary_angles_stay_right_at_far_positions(backend):
     frequencies = 1e4 ** -torch.linspace(0, 1, 12)
     # Only the positions are read, so every span names the same first slot.
-    spans = [Span([0], 0, [0], [position], [1], [0], range(1)) for position in (0, 1, 2049, 262143)]
+    spans = [
+        Span(Place([0]), 0, [0], [position], [1], [0], range(1))
+        for position in (0, 1, 2049, 262143)
+    ]
     check(backend, lambda ops, _: ops.rotary(frequencies), noise(1, 1), spans=spans, atol=1e-6)
 
 

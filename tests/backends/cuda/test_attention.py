@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from paceline.backends.base import Norm
-from paceline.backends.batch import PAGE_SIZE, Batch, Span, slot_of
+from paceline.backends.batch import PAGE_SIZE, Batch, Place, Span, slot_of
 from paceline.backends.cuda import device_batch
 from paceline.backends.cuda.attention_plan import SPLIT_KEYS
 from paceline.backends.cuda.backend import CudaBackend
@@ -59,7 +59,10 @@ def both_layers(card=NATIVE, **settings):
 )
 def test_chunks_and_trees_match_the_reference(settings):
     start = SPLIT_KEYS - 2  # the tree's branches reach into a second split
-    spans = Span.chunk(PAGES[:2], 0, range(18), True), Span.tree(PAGES[2:], start, *TREE)
+    spans = (
+        Span.chunk(Place(PAGES[:2]), 0, range(18), True),
+        Span.tree(Place(PAGES[2:]), start, *TREE),
+    )
     found, expected = (
         layer.store(PAGES[2:], 0, start)(*spans) for layer in both_layers(**settings)
     )
@@ -75,7 +78,7 @@ def test_blocks_keep_to_their_window(window, causal):
         layer.store(PAGES, 0, start)
     for page in PAGES[: (start - (window or start) + 1) // PAGE_SIZE]:
         ours.cache[page] = torch.nan  # evicted
-    block = Span.block(PAGES, start, [1, 2, 3, 4, 5])
+    block = Span.block(Place(PAGES), start, [1, 2, 3, 4, 5])
     assert relative_error(ours(block), reference(block)) < 5e-3
 
 
@@ -94,21 +97,25 @@ def test_a_row_gets_the_same_bits_however_it_is_run(start, settings, monkeypatch
     layer = Layer(CudaBackend(DEVICE, NATIVE), **settings).store(PAGES, 0, start)
     branch = [0, 2, 4, 5]
     tokens = [TREE[0][node] for node in branch]
-    in_tree = layer(Span.tree(PAGES, start, *TREE))[branch]
-    alone = [layer(Span.chunk(PAGES, start + i, [token], True)) for i, token in enumerate(tokens)]
+    in_tree = layer(Span.tree(Place(PAGES), start, *TREE))[branch]
+    alone = [
+        layer(Span.chunk(Place(PAGES), start + i, [token], True)) for i, token in enumerate(tokens)
+    ]
     assert torch.equal(torch.cat(alone), in_tree)
 
     # As in a large batch, where one program merges the splits itself.
     monkeypatch.setattr(device_batch, "MOST_SPLIT_ROWS", 0)
     layer = Layer(CudaBackend(DEVICE, NATIVE), **settings).store(PAGES, 0, start)
-    other = Span.chunk(PAGES[-1:], 0, [7], True)
-    assert torch.equal(layer(other, Span.chunk(PAGES, start, [*tokens, 8], True))[1:-1], in_tree)
-    assert torch.equal(layer(Span.tree(PAGES, start, *TREE))[branch], in_tree)
+    other = Span.chunk(Place(PAGES[-1:]), 0, [7], True)
+    assert torch.equal(
+        layer(other, Span.chunk(Place(PAGES), start, [*tokens, 8], True))[1:-1], in_tree
+    )
+    assert torch.equal(layer(Span.tree(Place(PAGES), start, *TREE))[branch], in_tree)
 
 
 @needs_gpu
 def test_the_largest_tree_matches_the_reference():
-    tree = Span.tree(PAGES, 2 * SPLIT_KEYS - 20, range(63), [-1, 0, 0, *range(2, 62)])
+    tree = Span.tree(Place(PAGES), 2 * SPLIT_KEYS - 20, range(63), [-1, 0, 0, *range(2, 62)])
     found, expected = (layer.store(PAGES, 0, tree.stored)(tree) for layer in both_layers())
     assert relative_error(found, expected) < 5e-3
 

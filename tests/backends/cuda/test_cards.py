@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from paceline.backends.base import MatrixSource
 from paceline.backends.cuda import self_check
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.card import Card
 from paceline.backends.cuda.matrices import pack
 from paceline.backends.cuda.ops import CudaOps
+from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import OptionError, PacelineError
 from support.cuda import AMPERE, DEVICE, HOPPER, NATIVE, OLD, ON_GPU, TURING, VOLTA, needs_gpu

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from paceline.backends.base import Norm
-from paceline.backends.batch import Span
+from paceline.backends.batch import Place, Span
 from support.cuda import random, rows_of, run, run_reference
 
-BLOCKS = Span.block([0], 0, [3, 1, 4]), Span.block([1, 2], 20, [5, 2, 6, 0])
+BLOCKS = Span.block(Place([0]), 0, [3, 1, 4]), Span.block(Place([1, 2]), 20, [5, 2, 6, 0])
 
 
 def assert_matches(graph, *spans):
@@ -33,7 +33,7 @@ def test_elementwise_operations_and_norms(width, dtype):
 
 def test_rotary_is_exact_far_into_the_context():
     frequencies = random(12).abs()
-    far = Span([0], 0, [0, 0], [7, 200_000], [1, 2], [0, 0], range(0))
+    far = Span(Place([0]), 0, [0, 0], [7, 200_000], [1, 2], [0, 0], range(0))
     assert_matches(lambda ops: [ops.rotary(frequencies)], far)
 
 
@@ -77,6 +77,6 @@ def test_a_batch_may_want_no_results():
     table = random(4, 8)
     values, ids = run(
         lambda ops: ops.top_k(ops.output_rows(ops.embed(table)), 1),
-        Span.chunk([0], 0, [1, 2], output=False),
+        Span.chunk(Place([0]), 0, [1, 2], output=False),
     )
     assert values.shape == ids.shape == (0, 1)

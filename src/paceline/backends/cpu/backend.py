@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline import machine
-from paceline.backends.base import Graph, Limits, MatrixSource, Program
+from paceline.backends.base import Graph, Limits, Program
 from paceline.backends.batch import PAGE_SIZE
 from paceline.backends.cpu import drivers
 from paceline.backends.cpu.compiler import Compiler
@@ -20,6 +20,7 @@ from paceline.backends.cpu.packing import PackedMatrix, load_packed
 from paceline.backends.cpu.program import CpuProgram
 from paceline.backends.cpu.recorder import Recorder
 from paceline.backends.cpu.team import Argument, Call, Stage, Tape, Team
+from paceline.checkpoint.matrix import MatrixSource
 
 
 class CpuBackend:

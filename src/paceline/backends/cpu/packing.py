@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.backends.base import MatrixSource
 from paceline.backends.cpu.disk_cache import DiskCache, digest
 from paceline.backends.cpu.kernels.inputs import INPUT_BLOCK_LENGTH
 from paceline.backends.cpu.layouts import Layout
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.checkpoint.formats import BLOCK, Blocks, quantize
+from paceline.checkpoint.matrix import MatrixSource
 
 _LAYOUT_VERSION = 3
 _WEIGHTS_AT_A_TIME = 1 << 20  # bounds the temporary memory

@@ -28,7 +28,7 @@ class BatchBuffers:
         self.fields = np.zeros((Batch.FIELDS, limits.rows), np.int64)
         self.outputs = np.zeros(limits.rows, np.int64)
         self.runs = np.zeros((limits.rows, 2), np.int64)
-        self.tables = np.zeros(limits.sequences * -(-limits.tokens // PAGE_SIZE), np.int64)
+        self.tables = np.zeros(2 * limits.sequences * -(-limits.tokens // PAGE_SIZE), np.int64)
 
     def field(self, which: int) -> Argument:
         return Argument(self.fields[which].ctypes.data, 8)

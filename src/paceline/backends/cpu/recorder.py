@@ -139,11 +139,18 @@ class Recorder:
         return self._each_row(out, drivers.rotary.address, position, frequencies, half, out)
 
     def write_cache(
-        self, keys: Tensor, values: Tensor, norm: Norm | None, rotary: Tensor, cache: Tensor
+        self,
+        keys: Tensor,
+        values: Tensor,
+        norm: Norm | None,
+        rotary: Tensor,
+        cache: Tensor,
+        sliding: bool = False,
     ) -> None:
         heads, head_dim = cache.shape[1], cache.shape[-1]
         kernel = self.compiler.address(attention.write_cache, heads=heads, head_dim=head_dim)
-        where = self.batch.field(Batch.SLOT), self._address(cache), _stride(cache)
+        slot = self.batch.field(Batch.WINDOW_SLOT if sliding else Batch.SLOT)
+        where = slot, self._address(cache), _stride(cache)
         self._each_row(keys, kernel, keys, values, *self._norm(norm), rotary, *where)
 
     def attend(
@@ -174,7 +181,7 @@ class Recorder:
             positions=self.batch.field(Batch.POSITION).first,
             visible=self.batch.field(Batch.VISIBLE).first,
             masks=self.batch.field(Batch.MASK).first,
-            table_starts=self.batch.field(Batch.TABLE).first,
+            table_starts=self.batch.field(Batch.WINDOW_TABLE if window else Batch.TABLE).first,
             tables=self.batch.tables.ctypes.data,
             cache=self._address(cache),
             page_stride=_stride(cache),

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     end: int
     part: int  # which of its rows' partial results it makes
     table: int  # where in the batch's tables its pages start
+    window_table: int  # the same for sliding layers
     straight: int  # keys before this one are stored at their logical index
     path: int  # where in `paths` the slots of the later ones start
 
@@ -38,14 +39,15 @@ class AttentionPlan:
         self.paths: list[int] = []
         self.lengths: list[int] = []  # for each row, how many keys it sees
         self.parts: list[int] = []  # for each row
-        table = 0
-        for span in batch.spans:
+        for span, start in zip(batch.spans, batch.starts, strict=False):
+            table, window_table = batch.row_fields[
+                [Batch.TABLE, Batch.WINDOW_TABLE], start
+            ].tolist()
             for first in range(0, len(span.tokens), JOB_ROWS):
-                self._add_rows(span, slice(first, first + JOB_ROWS), table)
-            table += len(span.pages)
+                self._add_rows(span, slice(first, first + JOB_ROWS), (table, window_table))
         self.jobs.reverse()  # a prompt's last rows take longest, and should start first
 
-    def _add_rows(self, span: Span, rows: slice, table: int) -> None:
+    def _add_rows(self, span: Span, rows: slice, tables: tuple[int, int]) -> None:
         first = len(self.lengths)
         visible, masks = span.visible[rows], span.masks[rows]
         lengths = [count + mask.bit_count() for count, mask in zip(visible, masks, strict=True)]
@@ -55,16 +57,16 @@ class AttentionPlan:
         ends = [*range(SPLIT_KEYS, shared, SPLIT_KEYS), shared][-self.shared_parts :]
         ends = ends if shared else []
         for part, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            self.jobs.append(Job(first, len(lengths), begin, end, part, table, end, 0))
+            self.jobs.append(Job(first, len(lengths), begin, end, part, *tables, end, 0))
         if not branches:
             self.parts += [len(ends)] * len(lengths)
             return
         for row, (straight, mask, length) in enumerate(zip(visible, masks, lengths, strict=True)):
             path = len(self.paths)
             nodes = [node for node in range(mask.bit_length()) if mask >> node & 1]
-            self.paths += [slot_of(span.pages, straight + node) for node in nodes]
+            self.paths += [slot_of(span.place.pages, straight + node) for node in nodes]
             begins = range(shared, length, SPLIT_KEYS)
             for part, begin in enumerate(begins, len(ends)):
                 end = min(begin + SPLIT_KEYS, length)
-                self.jobs.append(Job(first + row, 1, begin, end, part, table, straight, path))
+                self.jobs.append(Job(first + row, 1, begin, end, part, *tables, straight, path))
             self.parts.append(len(ends) + len(begins))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paceline.backends.base import Graph, Limits, MatrixSource, Program
+from paceline.backends.base import Graph, Limits, Program
 from paceline.backends.batch import PAGE_SIZE
 from paceline.backends.cuda.card import Card
 from paceline.backends.cuda.kernels.cache import move_slots
@@ -14,6 +14,7 @@ from paceline.backends.cuda.kernels.launch import Launcher
 from paceline.backends.cuda.matrices import DeviceMatrix, pack, packed_bytes
 from paceline.backends.cuda.program import LaunchingProgram, ReplayingProgram
 from paceline.backends.cuda.self_check import check_once
+from paceline.checkpoint.matrix import MatrixSource
 
 logger = logging.getLogger("paceline")
 

@@ -54,7 +54,7 @@ def array_length(limits: Limits) -> int:
     """Enough for any batch within the limits."""
     largest = Bucket.holding(limits.rows, 0)
     jobs = max(SHARED_PARTS, largest.rows) + BRANCH_PARTS * largest.rows
-    pages = limits.sequences * ((limits.tokens + MAX_TREE_NODES) // PAGE_SIZE + 1)
+    pages = 2 * limits.sequences * ((limits.tokens + MAX_TREE_NODES) // PAGE_SIZE + 1)
     return largest.lists_start + jobs * len(Job._fields) + pages + limits.rows * MAX_TREE_NODES
 
 
@@ -71,7 +71,7 @@ def encode(batch: Batch, bucket: Bucket, array: NDArray[np.int64]) -> int:
     paths = tables + len(batch.tables)
     lists = array[bucket.lists_start :]
     lists[:tables] = list(chain.from_iterable(plan.jobs))
-    for name, start in (("table", tables), ("path", paths)):
+    for name, start in (("table", tables), ("window_table", tables), ("path", paths)):
         lists[Job._fields.index(name) : tables : len(Job._fields)] += start
     lists[tables:paths] = batch.tables
     lists[paths : paths + len(plan.paths)] = plan.paths

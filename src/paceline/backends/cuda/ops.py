@@ -76,10 +76,16 @@ class CudaOps:
         return self.deferred.promise(len(positions), 2 * len(inverse_frequencies), write)
 
     def write_cache(
-        self, keys: Tensor, values: Tensor, norm: Norm | None, rotary: Tensor, cache: Tensor
+        self,
+        keys: Tensor,
+        values: Tensor,
+        norm: Norm | None,
+        rotary: Tensor,
+        cache: Tensor,
+        sliding: bool = False,
     ) -> None:
         rotary, keys, values = self.real(rotary), self.real(keys), self.real(values)
-        slots = self.batch.lines[Batch.SLOT]
+        slots = self.batch.lines[Batch.WINDOW_SLOT if sliding else Batch.SLOT]
         cache_kernels.write_cache(*self._over(keys), slots, keys, values, norm, rotary, cache)
 
     def attend(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline import machine
 from paceline.backends.base import Backend, Graph, Limits, Matrix, Norm, Ops
-from paceline.backends.batch import PAGE_SIZE, Batch, Span
+from paceline.backends.batch import PAGE_SIZE, Batch, Place, Span
 from paceline.backends.cuda.card import Card
 from paceline.backends.cuda.matrices import pack
 from paceline.backends.reference import ReferenceBackend
@@ -64,10 +64,10 @@ def find_faults(backend: Backend, card: Card) -> list[str]:
     ours = Probe(backend, lambda weight, quantization: pack(weight, quantization, card))
     theirs = Probe(ReferenceBackend(backend.device), _unpacked)
     tokens = [index * 7 % VOCABULARY for index in range(PROMPT)]
-    prompt = Span.chunk(PAGES, 0, tokens, output=True)
+    prompt = Span.chunk(Place(PAGES), 0, tokens, output=True)
     # The prompt's last token once more, now behind a sibling in a tree.
-    tree = Span.tree(PAGES, PROMPT - 2, [tokens[-2], 1, tokens[-1]], [-1, 0, 0])
-    block = Span.block(PAGES, PROMPT, tokens[:4])
+    tree = Span.tree(Place(PAGES), PROMPT - 2, [tokens[-2], 1, tokens[-1]], [-1, 0, 0])
+    block = Span.block(Place(PAGES), PROMPT, tokens[:4])
 
     faults = []
     found = ours.run(ours.target, prompt, tree) + ours.run(ours.draft, block)

@@ -166,8 +166,8 @@ def _attend(
         row = tl.load(job) + lines // tile_heads
         is_live = (lines // tile_heads < tl.load(job + 1)) & (member < group)
         begin, end = tl.load(job + 2).to(tl.int32), tl.load(job + 3).to(tl.int32)
-        part, table = tl.load(job + 4), tl.load(job + 5).to(tl.int32)
-        straight, path = tl.load(job + 6).to(tl.int32), tl.load(job + 7).to(tl.int32)
+        part, table = tl.load(job + 4), tl.load(job + (5 if window is None else 6)).to(tl.int32)
+        straight, path = tl.load(job + 7).to(tl.int32), tl.load(job + 8).to(tl.int32)
         # Each line sees the keys from `lowest` up to `limit`.
         position = tl.load(positions + row, is_live, 0).to(tl.int32)
         limit = tl.minimum(tl.load(lengths + row, is_live, 0).to(tl.int32), end)
