@@ -1,4 +1,4 @@
-"""GGML's Q8_0 and Q4_0 weight formats: 32 inputs of one output share an FP16 scale."""
+"""The quantized weight formats, unpacked to one code a byte. Each row stands on its own."""
 
 from typing import Literal, NamedTuple
 
@@ -7,12 +7,22 @@ from torch import Tensor
 
 from paceline.errors import OptionError
 
-Quantization = Literal["q8_0", "q4_0"]
+Quantization = Literal["q8_0", "q4_0"]  # those that can be made while loading
+Format = Literal["q8_0", "q4_0", "nvfp4", "fp8"]
 
+# How many inputs of one output share a scale.
 BLOCK = 32
+NVFP4_BLOCK = 16
+FP8_BLOCK = 128  # unless the whole row does
 
-_CODE_BITS = {"q8_0": 8, "q4_0": 4}
-_SCALE_BYTES = 2
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+_BYTES_PER_WEIGHT = {
+    "q8_0": 1 + 2 / BLOCK,
+    "q4_0": 0.5 + 2 / BLOCK,
+    "nvfp4": 0.5 + 1 / NVFP4_BLOCK,
+    "fp8": 1.0,
+}
 # Weights handled at a time. A CPU's float32 temporaries stay in its cache; a GPU needs more
 # work for each launch.
 _CPU_CHUNK = 1 << 18
@@ -22,10 +32,28 @@ _ALMOST_HALF = 0.5 - 2**-25
 
 
 class Blocks(NamedTuple):
-    """A quantized matrix, with one code a byte: weight = code * its block's scale."""
+    """GGML's q8_0 or q4_0: weight = code * its block's scale."""
 
     codes: Tensor  # int8 [out, in]; -127..127 for q8_0, -8..7 for q4_0
     scales: Tensor  # float16 [out, in / BLOCK]
+
+
+class Nvfp4Blocks(NamedTuple):
+    """weight = E2M1[code] * (its block's scale * its row's scale)."""
+
+    codes: Tensor  # uint8 [out, in]; 0..15
+    scales: Tensor  # float8_e4m3fn [out, in / NVFP4_BLOCK]
+    row_scales: Tensor  # float32 [out]: the global scale of the tensor that the row comes from
+
+
+class Fp8Blocks(NamedTuple):
+    """weight = code * its row's or its block's scale. The last block may be short."""
+
+    codes: Tensor  # float8_e4m3fn [out, in]
+    scales: Tensor  # float32 [out, 1] or [out, ceil(in / FP8_BLOCK)]
+
+
+AnyBlocks = Blocks | Nvfp4Blocks | Fp8Blocks
 
 
 def quantize(weight: Tensor, quantization: Quantization) -> Blocks:
@@ -49,17 +77,23 @@ def quantize(weight: Tensor, quantization: Quantization) -> Blocks:
     return Blocks(codes, scales)
 
 
-def dequantize(blocks: Blocks) -> Tensor:
+def dequantize(blocks: AnyBlocks) -> Tensor:
     """Return the float32 matrix [out, in] that the blocks stand for."""
-    weight: Tensor = blocks.codes.float().unflatten(-1, (-1, BLOCK))
-    return weight.mul_(blocks.scales.float().unsqueeze(-1)).flatten(-2)
+    codes, scales = blocks.codes, blocks.scales.float()
+    if isinstance(blocks, Nvfp4Blocks):
+        values = scales.new_tensor(E2M1)[codes.int()]
+        scales = scales * blocks.row_scales[:, None]
+    else:
+        values = codes.float()
+    if isinstance(blocks, Fp8Blocks) and scales.shape[1] > 1:
+        return values.mul_(scales.repeat_interleave(FP8_BLOCK, dim=1)[:, : values.shape[1]])
+    weight: Tensor = values.unflatten(1, (scales.shape[1], -1))
+    return weight.mul_(scales.unsqueeze(2)).flatten(1)
 
 
-def bytes_per_weight(dtype: torch.dtype, quantization: Quantization | None) -> float:
-    """Return the packed size of one weight, with its share of the scale."""
-    if quantization is None:
-        return float(dtype.itemsize)
-    return _CODE_BITS[quantization] / 8 + _SCALE_BYTES / BLOCK
+def bytes_per_weight(dtype: torch.dtype, weight_format: Format | None) -> float:
+    """Return the packed size of one weight, with its share of any scale below 32 bits."""
+    return float(dtype.itemsize) if weight_format is None else _BYTES_PER_WEIGHT[weight_format]
 
 
 def _encode_q8_0(blocks: Tensor) -> tuple[Tensor, Tensor]:

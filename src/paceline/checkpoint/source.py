@@ -13,7 +13,8 @@ from typing import Any, Self
 import torch
 
 from paceline.checkpoint import hub, layout
-from paceline.checkpoint.tensors import TensorInfo, map_tensor, read_header
+from paceline.checkpoint.stored import StoredTensor
+from paceline.checkpoint.tensors import read_header
 from paceline.errors import CheckpointError
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,9 +24,11 @@ _NAMES_SHOWN = 8
 class Checkpoint:
     """The files of one model. Opening reads the headers; tensors are mapped on request."""
 
+    origins: tuple[str, ...] = ()  # what a GGUF file may be made from: names without their owner
+
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
-        self.folder = folder
+        self.folder = self.path = folder  # `path` is the model itself: a folder or a GGUF file
         self.config = _read_config(name, folder)
         files = _weight_files(name, folder)
         self.tensors = _read_headers(files)
@@ -73,8 +76,8 @@ class Checkpoint:
         return layout.read_text(file) if file.exists() else None
 
     def tensor(self, name: str) -> torch.Tensor:
-        """Map one tensor without copying. Dropping it frees the pages that were touched."""
-        return map_tensor(self.tensors[name].file, name)
+        """Map one tensor without copying, or widen a quantized one to its 16-bit `dtype`."""
+        return self.tensors[name].whole()
 
     def check_tensors(
         self, expected: Mapping[str, tuple[int, ...]], ignored: Collection[str] = ()
@@ -144,8 +147,8 @@ def _weight_files(name: str, folder: Path) -> list[Path]:
     return [folder / filename for filename in filenames]
 
 
-def _read_headers(files: list[Path]) -> dict[str, TensorInfo]:
-    tensors: dict[str, TensorInfo] = {}
+def _read_headers(files: list[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for file in files:
         for name, info in read_header(file).items():
             if name in tensors:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from paceline.checkpoint.layout import FETCH_AGAIN
+from paceline.checkpoint.stored import StoredTensor
 from paceline.errors import CheckpointError
 
 _DTYPES = {
@@ -30,15 +32,20 @@ _DTYPES = {
 }
 
 
-class TensorInfo(NamedTuple):
-    """What a header says of one tensor, and which file holds it."""
+@dataclass(frozen=True)
+class PlainTensor(StoredTensor):
+    """One entry of a safetensors file."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    file: Path
+    name: str
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        """Mapped on its own: a shared mapping would keep every page read so far resident."""
+        with _opened(self.file) as handle:
+            tensor: torch.Tensor = handle.get_tensor(self.name)
+        return tensor if rows is None else tensor[rows]
 
 
-def read_header(file: Path) -> dict[str, TensorInfo]:
+def read_header(file: Path) -> dict[str, PlainTensor]:
     """Describe every tensor in the file, without reading any."""
     tensors = {}
     with _opened(file) as handle:
@@ -49,15 +56,9 @@ def read_header(file: Path) -> dict[str, TensorInfo]:
                     f"{name} in {file} has the unsupported type {entry.get_dtype()}. "
                     "Use a checkpoint in BF16, FP16 or FP32."
                 )
-            tensors[name] = TensorInfo(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()], file)
+            shape, dtype = tuple(entry.get_shape()), _DTYPES[entry.get_dtype()]
+            tensors[name] = PlainTensor(shape, dtype, file, name)
     return tensors
-
-
-def map_tensor(file: Path, name: str) -> torch.Tensor:
-    """Map a tensor on its own: a shared mapping would keep every page read so far resident."""
-    with _opened(file) as handle:
-        tensor: torch.Tensor = handle.get_tensor(name)
-    return tensor
 
 
 @contextmanager

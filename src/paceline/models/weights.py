@@ -1,5 +1,7 @@
 """Fills a model from a checkpoint, strictly."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -19,6 +21,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
+
+_FLOAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
 
 def checkpoint_layout(model: nn.Module) -> dict[str, Shapes]:
@@ -65,7 +69,33 @@ class Weights(Generic[Model]):
             if isinstance(module, Linear)
         }
 
-    def set_format(self, quantization: Quantization | None, preserve_range: bool = True) -> None:
+    @property
+    def format_name(self) -> str:
+        """Such as "bf16", or "nvfp4+fp8" with the commonest first."""
+        sources = self.matrices.values()
+        weights: Counter[str] = Counter()
+        for source in [source for source in sources if source.format] or sources:
+            weights[source.format or _FLOAT_NAMES[source.dtype]] += math.prod(source.shape)
+        return "+".join(name for name, _ in weights.most_common())
+
+    def set_format(
+        self,
+        quantization: Quantization | None,
+        preserve_range: bool = True,
+        *,
+        requantize: bool = False,
+    ) -> None:
+        """`requantize` lets a draft's quantized weights be rounded again."""
+        stored = Counter(t.format for t in self.checkpoint.tensors.values() if t.format)
+        if quantization and stored and not requantize:
+            [(commonest, _)] = stored.most_common(1)
+            if quantization != commonest:
+                raise OptionError(
+                    f"{self.checkpoint.name} is already quantized, in {commonest}, and rounding "
+                    f"it again to {quantization} would lose accuracy. Load it without "
+                    "quantization, or quantize the BF16 or FP16 original."
+                )
+            quantization = None
         for name, source in self.matrices.items():
             self.matrices[name] = replace(
                 source, quantization=quantization, preserve_range=preserve_range
