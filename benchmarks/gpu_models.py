@@ -1,6 +1,7 @@
 """Qwen3-8B and a DFlash2 draft of the published geometry, with random weights made on the GPU."""
 
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.checkpoint.source import Checkpoint
-from paceline.checkpoint.tensors import TensorInfo
+from paceline.checkpoint.stored import StoredTensor
 from paceline.models.config import DecoderConfig
 from paceline.models.decoder import Decoder
 from paceline.models.dflash import DFlash
@@ -47,12 +48,24 @@ DRAFT = GEOMETRY | {
 }
 
 
+@dataclass(frozen=True)
+class RandomTensor(StoredTensor):
+    name: str
+    device: torch.device
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(self.name.encode()))
+        noise = torch.randn(self.shape, generator=generator, dtype=self.dtype, device=self.device)
+        values = noise / self.shape[1] ** 0.5 if len(self.shape) == 2 else 1 + noise / 5
+        return values[rows or slice(None)]
+
+
 class RandomCheckpoint(Checkpoint):
     """Has no weight files: each tensor is drawn when asked for, the same every time."""
 
     def __init__(self, config: dict[str, Any], device: torch.device) -> None:
         self.name, self.folder, self.config = config["architectures"][0], Path(), config
-        self.fingerprint, self.device = f"random-{self.name}", device
+        self.fingerprint, self.path = f"random-{self.name}", self.folder
         with torch.device("meta"):
             model: nn.Module = (
                 DFlash(DFlashConfig.parse(config, self.name))
@@ -60,13 +73,7 @@ class RandomCheckpoint(Checkpoint):
                 else Decoder(DecoderConfig.parse(config, self.name))
             )
         self.tensors = {
-            name: TensorInfo(shape, torch.bfloat16, self.folder)
+            name: RandomTensor(shape, torch.bfloat16, self.folder, name, device)
             for parts in checkpoint_layout(model).values()
             for name, shape in parts.items()
         }
-
-    def tensor(self, name: str) -> Tensor:
-        shape, dtype, _ = self.tensors[name]
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, dtype=dtype, device=self.device)
-        return noise / shape[1] ** 0.5 if len(shape) == 2 else 1 + noise / 5

@@ -20,6 +20,7 @@ _SMALL_FILES = (
     *_TARGET_FILES,
     layout.SPECIAL_TOKENS,
     layout.CHAT_TEMPLATE,
+    layout.LEGACY_QUANTIZATION,
     layout.WEIGHT_INDEX,
 )
 

@@ -12,6 +12,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+LEGACY_QUANTIZATION = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 
@@ -60,7 +61,8 @@ def weight_filenames(folder: Path) -> list[str]:
 def is_dflash(config: dict[str, Any]) -> bool:
     """Tell whether a config describes a DFlash draft, of either generation."""
     kind = f"{config.get('architectures')} {config.get('speculators_model_type')}"
-    return "dflash_config" in config or "dflash" in kind.lower()
+    is_muses = config.get("model_type") == "muse_glimmer_assistant"
+    return is_muses or "dflash_config" in config or "dflash" in kind.lower()
 
 
 def _is_shard_name(name: object) -> bool:

@@ -8,16 +8,19 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
 
 from paceline.checkpoint import hub, layout
-from paceline.checkpoint.stored import StoredTensor
+from paceline.checkpoint.formats import Format
+from paceline.checkpoint.methods import declared_formats
+from paceline.checkpoint.scaled import join_scales
+from paceline.checkpoint.stored import FLOAT_DTYPES, StoredTensor, type_name
 from paceline.checkpoint.tensors import read_header
 from paceline.errors import CheckpointError
 
-_WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _NAMES_SHOWN = 8
 
 
@@ -25,13 +28,15 @@ class Checkpoint:
     """The files of one model. Opening reads the headers; tensors are mapped on request."""
 
     origins: tuple[str, ...] = ()  # what a GGUF file may be made from: names without their owner
+    _faults: Mapping[str, str] = MappingProxyType({})  # why a tensor is left out of `tensors`
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = self.path = folder  # `path` is the model itself: a folder or a GGUF file
         self.config = _read_config(name, folder)
+        declared = _declared_formats(name, folder, self.config)
         files = _weight_files(name, folder)
-        self.tensors = _read_headers(files)
+        self.tensors, self._faults = join_scales(_read_headers(files), declared)
         self.fingerprint = _fingerprint(files)
 
     @classmethod
@@ -58,6 +63,7 @@ class Checkpoint:
             config = _read_config(name, folder)
             if check_config is not None:
                 check_config(config, name)
+            _declared_formats(name, folder, config)
             hub.download_weights(name, folder)
         return cls(name, folder)
 
@@ -82,35 +88,35 @@ class Checkpoint:
     def check_tensors(
         self, expected: Mapping[str, tuple[int, ...]], ignored: Collection[str] = ()
     ) -> None:
-        """Refuse any tensor that is missing, surplus, misshapen or not of a plain float type.
+        """Refuse any tensor that is missing, surplus, misshapen or of an unusable type.
 
         A surplus tensor passes if its name matches one of the `ignored` fnmatch patterns.
         """
         found = {name: self.tensors[name] for name in expected if name in self.tensors}
+
+        def counts(name: str) -> bool:
+            return name in expected or not any(fnmatchcase(name, p) for p in ignored)
+
         faults = {
-            "missing": [name for name in expected if name not in found],
-            "surplus": [
-                name
-                for name in self.tensors
-                if name not in expected and not any(fnmatchcase(name, p) for p in ignored)
-            ],
+            "missing": [n for n in expected if n not in found and n not in self._faults],
+            "surplus": [name for name in self.tensors if name not in expected and counts(name)],
+            "wrongly quantized": [fault for name, fault in self._faults.items() if counts(name)],
             "misshapen": [
                 f"{name} is {list(info.shape)} instead of {list(expected[name])}"
                 for name, info in found.items()
                 if info.shape != tuple(expected[name])
             ],
             "not BF16, FP16 or FP32": [
-                f"{name} is {str(info.dtype).removeprefix('torch.')}"
+                f"{name} is {type_name(info.dtype)}"
                 for name, info in found.items()
-                if info.dtype not in _WEIGHT_DTYPES
+                if info.dtype not in FLOAT_DTYPES
             ],
         }
         lines = [f"  {fault}: {_listing(names)}\n" for fault, names in faults.items() if names]
         if lines:
             raise CheckpointError(
                 f"The tensors of {self.name} do not match its {layout.CONFIG}:\n{''.join(lines)}"
-                "Use a complete, unquantized checkpoint whose config and weights were saved "
-                "together."
+                "Use a complete checkpoint whose config and weights were saved together."
             )
 
 
@@ -128,6 +134,10 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
             "config and safetensors weights; GGUF files are not supported."
         )
     return layout.read_json(folder / layout.CONFIG)
+
+
+def _declared_formats(name: str, folder: Path, config: dict[str, Any]) -> frozenset[Format] | None:
+    return declared_formats(config, layout.read_json(folder / layout.LEGACY_QUANTIZATION), name)
 
 
 def _weight_files(name: str, folder: Path) -> list[Path]:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from paceline.checkpoint.formats import AnyBlocks, Format, quantize
 
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
 _WEIGHTS_AT_A_TIME = 1 << 20  # bounds the temporary memory
 
 
@@ -39,3 +41,7 @@ class StoredTensor(ABC):
         for start in range(0, self.shape[0], step):
             widened[start : start + step] = self.read(slice(start, start + step))
         return widened
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -54,7 +54,7 @@ def read_header(file: Path) -> dict[str, PlainTensor]:
             if entry.get_dtype() not in _DTYPES:
                 raise CheckpointError(
                     f"{name} in {file} has the unsupported type {entry.get_dtype()}. "
-                    "Use a checkpoint in BF16, FP16 or FP32."
+                    "Use a checkpoint in BF16, FP16, FP32, FP8 or NVFP4."
                 )
             shape, dtype = tuple(entry.get_shape()), _DTYPES[entry.get_dtype()]
             tensors[name] = PlainTensor(shape, dtype, file, name)
