@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from paceline.errors import PacelineError
-from paceline.outputs import Chunk, Completion, Stats
+from paceline.outputs import Chunk, Completion, Stats, ToolCall
 
 if TYPE_CHECKING:
     from paceline.llm import LLM
     from paceline.sampling.params import SamplingParams
 
-__all__ = ["LLM", "Chunk", "Completion", "PacelineError", "SamplingParams", "Stats"]
+__all__ = ["LLM", "Chunk", "Completion", "PacelineError", "SamplingParams", "Stats", "ToolCall"]
 
 _LAZY = {"LLM": "paceline.llm", "SamplingParams": "paceline.sampling.params"}
 

@@ -1,9 +1,10 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+Source = Literal["target", "draft", "lookup", "grammar"]  # who guessed a token; "target" if nobody
 
 
 @dataclass(frozen=True)
@@ -19,22 +20,38 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    index: int  # among the reply's calls
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
 class Completion:
-    text: str
+    text: str  # as the model wrote it, with any reasoning and calls
     token_ids: list[int]  # with the end token
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[dict[int, float]] | None  # before bias, penalties and temperature
     stats: Stats
+    content: str = ""  # the text without its reasoning and calls
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A piece of a streamed reply. The pieces' texts and tokens join to the completion's."""
+    """A piece of a streamed reply. Each field joins to the completion's of the same name."""
 
     text: str
     token_ids: list[int]
     completion: Completion | None = None  # on the last piece
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each comes whole
+    logprobs: list[dict[int, float]] | None = None
+    pieces: list[str] = field(default_factory=list)  # `text`, by the token that released it
+    sources: list[Source] = field(default_factory=list)  # for each token
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from paceline.cli.options import ModelOptions, SamplingOptions
 
 def test_every_argument_of_the_library_has_an_option():
     assert set(ModelOptions("model").llm_arguments()) == set(inspect.signature(LLM).parameters)
-    assert set(dataclasses.asdict(SamplingOptions())) == set(SamplingParams.model_fields)
+    options = set(dataclasses.asdict(SamplingOptions())) - {"json_schema", "regex"}  # short forms
+    assert options == set(SamplingParams.model_fields)
 
 
 def test_unset_options_leave_the_librarys_defaults():

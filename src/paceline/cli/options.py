@@ -124,6 +124,15 @@ class SamplingOptions:
     logprobs: Annotated[
         int | None, _option("With --json, give log-probabilities of this many alternatives.")
     ] = None
+    structured_outputs: Annotated[
+        str | None, _option('The form of the reply: {"choice": ["yes", "no"]}.', metavar="JSON")
+    ] = None
+    json_schema: Annotated[
+        str | None, _option("Reply with JSON that fits this schema.", metavar="JSON")
+    ] = None
+    regex: Annotated[
+        str | None, _option("Reply with text that matches this.", metavar="PATTERN")
+    ] = None
 
     def params(self) -> "SamplingParams":
         """Return the checked parameters."""
@@ -136,9 +145,22 @@ class SamplingOptions:
                     f"--logit-bias is {self.logit_bias!r}, but its keys should be token ids, "
                     'as in {"42": -5}.'
                 ) from error
+        del fields["json_schema"], fields["regex"]
+        fields["structured_outputs"] = self._structure()
         from paceline.sampling.params import SamplingParams
 
         return SamplingParams(**fields)
+
+    def _structure(self) -> dict[str, Any] | None:
+        given = [_json_object("--structured-outputs", self.structured_outputs)]
+        if self.json_schema is not None:
+            given.append({"json": _json_object("--json-schema", self.json_schema)})
+        if self.regex is not None:
+            given.append({"regex": self.regex})
+        structures = [structure for structure in given if structure is not None]
+        if len(structures) > 1:
+            raise OptionError("Give only one of --structured-outputs, --json-schema and --regex.")
+        return structures[0] if structures else None
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from paceline.backends.batch import Place, Span
+from paceline.outputs import Source
 
 
 class Subject(Protocol):
@@ -18,15 +19,21 @@ class Subject(Protocol):
 
 
 class Node:
-    __slots__ = ("depth", "parent", "subject", "token")
+    __slots__ = ("depth", "parent", "source", "subject", "token")
 
-    def __init__(self, subject: Subject, token: int, parent: "Node | None" = None) -> None:
-        self.subject, self.token, self.parent = subject, token, parent
+    def __init__(
+        self, subject: Subject, token: int, parent: "Node | None" = None, source: Source = "draft"
+    ) -> None:
+        self.subject, self.token, self.parent, self.source = subject, token, parent, source
         self.depth: int = parent.depth + 1 if parent else 0
 
     @classmethod
     def root(cls, subject: Subject) -> "Node":
         return cls(subject, subject.tokens[-1])
+
+    def path(self) -> tuple[int, ...]:
+        """The guesses that lead from the root to this node."""
+        return (*self.parent.path(), self.token) if self.parent else ()
 
     def recent_tokens(self, count: int) -> list[int]:
         """The last tokens of the text that ends in this node."""

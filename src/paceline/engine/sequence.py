@@ -3,24 +3,33 @@
 from collections.abc import Sequence as Items
 
 from paceline.backends.batch import Place
-from paceline.errors import PacelineError
-from paceline.outputs import Completion, FinishReason, Stats
+from paceline.outputs import Chunk, Completion, FinishReason, Source, Stats
 from paceline.sampling.sampler import Sampler
+from paceline.text.reply import Parts, ReplyParser
 from paceline.text.stream import TextStream
 
 
 class Sequence:
     def __init__(
-        self, prompt: Items[int], sampler: Sampler, text: TextStream, max_tokens: int, now: float
+        self,
+        prompt: Items[int],
+        sampler: Sampler,
+        text: TextStream,
+        max_tokens: int,
+        now: float,
+        parser: ReplyParser | None = None,
+        speculate: bool = True,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + max_tokens
-        self.sampler, self.text = sampler, text
-        self.unread: list[str] = []  # text that no reader has taken yet
+        self.sampler, self.text, self.parser, self.speculate = sampler, text, parser, speculate
+        self.pieces: list[str] = []  # the text that each token of the reply released
+        self.sources: list[Source] = []
+        self.tokens_read = 0
         self.logprobs: list[dict[int, float]] = []
         self.finish_reason: FinishReason | None = None
-        self.error: PacelineError | None = None
+        self.error: Exception | None = None
 
         self.place = Place([])
         self.page_keys: list[bytes] = []
@@ -52,25 +61,46 @@ class Sequence:
     @property
     def room(self) -> int:
         """How many guesses could still be accepted, with one token of the target's after them."""
-        return self.max_length - len(self.tokens) - 1
+        return self.max_length - len(self.tokens) - 1 if self.speculate else 0
 
-    def append(self, token: int, now: float) -> None:
-        self.tokens.append(token)
+    def append(self, token: int, now: float, source: Source = "target") -> None:
         self.sampler.record(token)
+        self.tokens.append(token)
+        self.sources.append(source)
         self.last_token_at = now
         if self.generated == 1:
             self.first_token_at = now
+        piece = ""
         if token in self.sampler.end_tokens:
             self.finish_reason = "stop"
         else:
             may_stop = self.generated >= self.sampler.params.min_tokens
-            self.unread.append(self.text.push(token, may_stop))
+            piece = self.text.push(token, may_stop)
             if self.text.stopped:
                 self.finish_reason = "stop"
             elif len(self.tokens) == self.max_length:
                 self.finish_reason = "length"
         if self.finished:
-            self.unread.append(self.text.finish())
+            piece += self.text.finish()
+        self.pieces.append(piece)
+
+    def read(self) -> Chunk:
+        """What is new since the last call. Raises the request's error. Needs the engine's turn."""
+        completion = self.completion() if self.finished else None
+        first, self.tokens_read = self.tokens_read, self.generated
+        text = "".join(pieces := self.pieces[first:])
+        parts = self.parser.read() if self.parser else Parts(text, "", [])
+        return Chunk(
+            text=text,
+            token_ids=self.tokens[self.prompt_length + first :],
+            completion=completion,
+            content=parts.content,
+            reasoning=parts.reasoning,
+            tool_calls=parts.tool_calls,
+            logprobs=None if self.sampler.params.logprobs is None else self.logprobs[first:],
+            pieces=pieces,
+            sources=self.sources[first:],
+        )
 
     def count_round(self, drafted: int, depth: int, accepted: int) -> None:
         self.rounds += 1
@@ -94,11 +124,17 @@ class Sequence:
             time_to_first_token=self.first_token_at - self.submitted_at,
             tokens_per_second=later / seconds if seconds > 0 else 0.0,
         )
+        text = self.text.text
+        parts = self.parser.whole() if self.parser else Parts(text, "", [])
+        called = parts.tool_calls and self.finish_reason == "stop"
         return Completion(
-            text=self.text.text,
+            text=text,
             token_ids=self.tokens[self.prompt_length :],
             prompt_token_ids=self.tokens[: self.prompt_length],
-            finish_reason=self.finish_reason,
+            finish_reason="tool_calls" if called else self.finish_reason,
             logprobs=None if self.sampler.params.logprobs is None else self.logprobs,
             stats=stats,
+            content=parts.content,
+            reasoning=parts.reasoning,
+            tool_calls=parts.tool_calls,
         )

@@ -9,6 +9,7 @@ import numpy as np
 from paceline.drafting.base import Drafter
 from paceline.drafting.tree import Node, Tree
 from paceline.engine.sequence import Sequence
+from paceline.outputs import Source
 from paceline.sampling import rejection
 from paceline.sampling.filters import Scores
 from paceline.sampling.rejection import Draw, RejectionMethod
@@ -68,7 +69,8 @@ class FixedChain:
             for sequence, end, guesses in zip(growing, ends, self.drafter.guess(ends), strict=True):
                 if guesses:
                     draws[sequence].append(self._pick(sequence, guesses.scores, depth))
-                    trees[sequence].add(Node(sequence, draws[sequence][-1].token, end))
+                    source: Source = "lookup" if guesses.matches else "draft"
+                    trees[sequence].add(Node(sequence, draws[sequence][-1].token, end, source))
         return [self._proposal(s, trees[s], draws[s]) for s in sequences]
 
     def learn(self, step_seconds: float) -> None:
@@ -79,7 +81,8 @@ class FixedChain:
             self.drafter.forget(sequence)
 
     def _rejects(self, sequence: Sequence) -> bool:
-        return self.sampling == "probabilistic" and sequence.sampler.temperature > 0
+        samples = sequence.sampler.temperature > 0
+        return self.sampling == "probabilistic" and samples and sequence.speculate
 
     def _pick(self, sequence: Sequence, scores: Scores, depth: int) -> Draw:
         if self._rejects(sequence):

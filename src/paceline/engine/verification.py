@@ -5,7 +5,6 @@ import numpy as np
 from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import Proposal
 from paceline.engine.target import Logits
-from paceline.errors import CheckpointError
 from paceline.sampling.sampler import log_probabilities
 
 
@@ -34,11 +33,12 @@ def walk(
                 token = sampler.choose(row_logits(row))
             if alternatives is not None:
                 sequence.logprobs.append(log_probabilities(row_logits(row), token, alternatives))
-            sequence.append(token, now)
             child = proposal.tree.children.get((row, token))
             if child is None or (judged and len(judged) == len(path)):
+                sequence.append(token, now)
                 break
+            sequence.append(token, now, proposal.tree.nodes[child].source)
             path.append(child)
-    except CheckpointError as error:  # the step's other sequences go on
+    except Exception as error:  # noqa: BLE001 (its reader raises it, and the others go on)
         sequence.error = error
     return path

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from paceline.errors import CheckpointError, RequestError, describe
+from paceline.sampling.structure import Structure
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
@@ -57,6 +58,7 @@ class SamplingParams(BaseModel):
     frequency_penalty: _Penalty = 0.0
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-1e9, le=1e9), _NUMBER]] = {}
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS), _NUMBER] | None = None
+    structured_outputs: Structure | None = None
 
     def __init__(self, **fields: Any) -> None:
         try:

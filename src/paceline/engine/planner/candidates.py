@@ -6,7 +6,7 @@ from typing import Self
 
 from paceline.backends.batch import MAX_TREE_NODES
 from paceline.drafting.tree import Node
-from paceline.engine.planner.odds import Features, Logistic, Weight, sequence_bias
+from paceline.engine.planner.odds import Features, Logistic, Weight, is_drafts_own, sequence_bias
 from paceline.engine.sequence import Sequence
 
 _MOST_CERTAIN = 0.99  # of a node's children together
@@ -50,6 +50,7 @@ class Candidate(Node):
         for (token, features), own in zip(guesses.items(), odds, strict=True):
             child = Candidate(self.sequence, self.record, token, self)
             child.features, child.odds, child.reach = features, own, share * own
+            child.source = "draft" if is_drafts_own(features) else "lookup"
             self.children.append(child)
 
     def settle(self, token: int) -> "Candidate | None":

@@ -47,7 +47,10 @@ class Planner:
         step_rows: int,
         coupled: bool = True,
         clock: Callable[[], float] = time.perf_counter,
+        tree_rows: int | None = None,
     ) -> None:
+        """`tree_rows` bounds the rows of a step's trees together, roots included."""
+        self.tree_rows = step_rows if tree_rows is None else tree_rows
         self.lookup, self.step_rows, self.coupled, self.clock = lookup, step_rows, coupled, clock
         self.pacer = DraftPacer(draft, step_rows, clock) if draft else None
         self.drafters = [drafter for drafter in (draft, lookup) if drafter]
@@ -68,7 +71,7 @@ class Planner:
 
     def propose(self, sequences: Items[Sequence], prompt_rows: int) -> list[Proposal]:
         self.round, self.started = None, self.clock()
-        if not sequences or self.allowance < 0:
+        if self.allowance < 0 or not any(sequence.speculate for sequence in sequences):
             return [Proposal(Tree(Node.root(sequence))) for sequence in sequences]
         roots = [self._root(sequence) for sequence in sequences]
         context = sum(root.record.length for root in roots) / len(roots)
@@ -121,6 +124,7 @@ class Planner:
         base = sequences + prompt_rows
         # Go at most twice as wide as has been timed.
         most = min(self.step_rows, 2 * self.costs.most_rows_seen + 2) - base
+        most = min(most, self.tree_rows - sequences)
         if not prompt_rows and self.costs.needs_plain_pass(sequences, context):
             most = 0
 

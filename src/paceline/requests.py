@@ -1,0 +1,138 @@
+"""Turns text and conversations into sequences for the engine. Any thread may, at any time."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Set
+from collections.abc import Sequence as Items
+from numbers import Integral
+from typing import Any, Self, TypeAlias
+
+from paceline.checkpoint.source import Checkpoint
+from paceline.engine.sequence import Sequence
+from paceline.errors import CheckpointError, RequestError
+from paceline.sampling.params import SamplingParams
+from paceline.sampling.sampler import Sampler
+from paceline.text.stream import TextStream
+from paceline.text.tokenizer import Tokenizer
+from paceline.text.tools import ChatSettings, Tools
+
+__all__ = ["ChatSettings", "Conversation", "Prompt", "Requests", "is_token", "listed"]
+
+Conversation: TypeAlias = Items[Mapping[str, Any]]
+Prompt: TypeAlias = str | Items[int]
+
+_LONGEST_TOKEN = 256  # characters; text longer than a context of these is refused unread
+
+
+class Requests:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
+        generation = checkpoint.read_json("generation_config.json")
+        self.defaults = SamplingParams.of_model(generation, checkpoint.name)
+        named = {*_end_tokens(checkpoint, generation), tokenizer.eos_token_id}
+        self.end_tokens = {t for t in named if t is not None and 0 <= t < vocab_size}
+        self.max_model_len, self.clock = 0, time.perf_counter
+
+    def for_engine(self, max_model_len: int, clock: Callable[[], float]) -> Self:
+        """A twin that makes sequences for one engine, and shares all else."""
+        twin = copy.copy(self)
+        twin.max_model_len, twin.clock = max_model_len, clock
+        return twin
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Text as it stands, with no chat template. Token ids are passed through."""
+        if isinstance(prompt, str):
+            self._check_text_length(len(prompt))
+            return self.tokenizer.encode(prompt)
+        tokens = listed(prompt)
+        if tokens is None or not all(map(is_token, tokens)):
+            raise RequestError(
+                "A prompt should be text or a list of token ids. For messages, use `chat`."
+            )
+        return [int(token) for token in tokens]
+
+    def encode_chat(
+        self, messages: Conversation, /, tools: Tools | None = None, **template_arguments: Any
+    ) -> list[int]:
+        """A conversation, up to the start of the assistant's reply."""
+        try:
+            self._check_text_length(len(str((messages, tools, template_arguments))))
+            return self.tokenizer.encode_chat(messages, tools=tools, **template_arguments)
+        except RecursionError:
+            raise RequestError("The conversation is nested too deeply. Flatten it.") from None
+
+    def sequence(
+        self,
+        prompt_ids: list[int],
+        params: SamplingParams | None = None,
+        choice: int = 0,
+        chat: ChatSettings | None = None,
+        speculate: bool = True,
+    ) -> Sequence:
+        """For `engine.add`. Each `choice` of one seed draws another reply.
+
+        With `chat`, the reply is parsed, and held to its tools.
+        """
+        now = self.clock()
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"params should be a SamplingParams, not {type(params).__name__}.")
+        params = (params or SamplingParams()).over(self.defaults)
+        params.check_vocabulary(self.vocab_size)
+        self._check_prompt(prompt_ids)
+        parser = None
+        sampler = Sampler(params, prompt_ids, self.end_tokens, choice)
+        if params.min_tokens and len(sampler.end_tokens) == self.vocab_size:
+            raise RequestError(
+                "Every token is a stop token, so min_tokens leaves none to choose. "
+                "Shorten stop_token_ids, or leave min_tokens out."
+            )
+        text = TextStream(self.tokenizer, prompt_ids, params.stop)
+        room = self.max_model_len - len(prompt_ids)
+        max_tokens = min(params.max_tokens or room, room)
+        return Sequence(prompt_ids, sampler, text, max_tokens, now, parser, speculate)
+
+    def _check_prompt(self, prompt: list[int]) -> None:
+        if not prompt:
+            raise RequestError("The prompt is empty. Give it at least one token.")
+        if len(prompt) >= self.max_model_len:
+            raise RequestError(
+                f"The prompt has {len(prompt)} tokens, which leaves no room for a reply in a "
+                f"context of {self.max_model_len}. Shorten it, or raise max_model_len."
+            )
+        if (stray := next((t for t in prompt if not 0 <= t < self.vocab_size), None)) is not None:
+            raise RequestError(
+                f"The prompt has the token {stray}, but this model's are 0 to "
+                f"{self.vocab_size - 1}."
+            )
+
+    def _check_text_length(self, characters: int) -> None:
+        if characters > _LONGEST_TOKEN * self.max_model_len:
+            raise RequestError(
+                f"The prompt has {characters} characters, far more than the context of "
+                f"{self.max_model_len} tokens holds. Shorten it."
+            )
+
+
+def _end_tokens(checkpoint: Checkpoint, generation: Mapping[str, Any]) -> list[int]:
+    settings = (config.get("eos_token_id") for config in (generation, checkpoint.config))
+    given: Any = next((setting for setting in settings if setting is not None), [])
+    tokens = given if isinstance(given, list) else [given]
+    if not all(type(token) is int for token in tokens):
+        raise CheckpointError(
+            f"{checkpoint.name}: eos_token_id is {given!r}, but should be a token id or a list "
+            "of them."
+        )
+    return tokens
+
+
+def is_token(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def listed(given: Any) -> list[Any] | None:
+    """The items of a list, an array or the like; None for anything else."""
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, bytes | Mapping | Set) or not hasattr(given, "__iter__"):
+        return None
+    return list(given)

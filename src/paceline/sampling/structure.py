@@ -1,0 +1,43 @@
+"""`structured_outputs`: the form that a reply must have."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from paceline.text.limits import bounded_json, check_length
+
+
+class Structure(BaseModel):
+    """Exactly one field is set."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
+
+    json_schema: Annotated[dict[str, Any] | None, Field(alias="json")] = None
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _within_limits(cls, value: object) -> object:
+        bounded_json(value)
+        return value
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _read_text(cls, schema: object) -> object:
+        if not isinstance(schema, str):
+            return schema
+        check_length(len(schema))
+        try:
+            return json.loads(schema)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
