@@ -162,3 +162,24 @@ def test_a_request_that_meets_damaged_weights_fails_alone(target_copy, drafts, c
     assert answers([last(bystander)]) == answers(before)
     assert answers(alone(llm, PROMPTS[1:2], params)) == answers(before)  # on the spoilt pages
     assert_idle(llm)
+
+
+def test_a_long_prompt_lets_a_running_stream_go_on(plain, monkeypatch):
+    llm = driven_by(plain, FixedChain())
+    stream = llm.stream(PROMPTS[0], greedy(100))
+    next(stream)
+    steps = spy(monkeypatch, llm.engine.target, "run")
+    llm.generate(random_prompts(480), greedy(1))
+    assert [[len(span.tokens) for span in batch.spans] for (batch,) in steps] == [[1, 48]] * 10
+    stream.close()
+
+
+def test_the_counters_add_up_the_requests_own_figures(drafted):
+    llm = starved(drafted("sibling", 4))
+    replies = llm.generate(PROMPTS, PARAMS) + llm.generate(PROMPTS[-1:], greedy())
+    counters, stats = llm.engine.counters, [reply.stats for reply in replies]
+    for name in ("rounds", "drafted", "accepted", "cached_tokens"):
+        assert getattr(counters, name) == sum(getattr(own, name) for own in stats) > 0
+    assert counters.generated_tokens == sum(len(reply.token_ids) for reply in replies)
+    assert counters.prompt_tokens == sum(len(reply.prompt_token_ids) for reply in replies)
+    assert counters.accepted_per_position[0] == sum(own.accepted_per_position[0] for own in stats)

@@ -1,4 +1,5 @@
 import logging
+import re
 
 import pytest
 
@@ -26,7 +27,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_read(
 ):
     with_spare(WEIGHT_BYTES * 2 // 3)
     loaded = spy(monkeypatch, CpuBackend, "load_matrix")
-    with pytest.raises(MemoryLimitError, match=r"does not fit: its weights take 0\.\d+ MB.*q8_0"):
+    with pytest.raises(MemoryLimitError, match=r"0\.\d+ MB for the weights.*fit with .*q8_0"):
         load(tiny_target, max_model_len=64)
     assert not loaded
     assert load(tiny_target, max_model_len=64, quantization="q8_0").generate([1], greedy())
@@ -44,9 +45,24 @@ def test_the_default_context_shrinks_to_the_memory_and_says_so(tiny_target, with
     with_spare(WEIGHT_BYTES + 1000 * TOKEN_BYTES)
     llm = load(tiny_target, max_model_len=None)
     assert 256 <= llm.max_model_len < 1000
-    assert caplog.messages == [f"The cache has room for a context of {llm.max_model_len} tokens."]
-    with pytest.raises(MemoryLimitError, match="smaller max_model_len"):
+    [message] = caplog.messages
+    assert f"room for a context of {llm.max_model_len} tokens" in message
+
+
+def test_the_refusal_names_the_longest_context_that_fits(tiny_target, with_spare):
+    with_spare(WEIGHT_BYTES + 1000 * TOKEN_BYTES)
+    with pytest.raises(MemoryLimitError, match="would fit with max_model_len") as refusal:
         load(tiny_target, max_model_len=2000)
+    longest = int(re.search(r"max_model_len=(\d+)", str(refusal.value))[1])
+    assert load(tiny_target, max_model_len=longest).max_model_len == longest
+    with pytest.raises(MemoryLimitError):
+        load(tiny_target, max_model_len=longest + 1)
+
+
+def test_when_nothing_fits_the_refusal_says_how_much_would(tiny_target, with_spare):
+    with_spare(1000)
+    with pytest.raises(MemoryLimitError, match=r"With quantization='q4_0', .* would take 0\.27 GB"):
+        load(tiny_target)
 
 
 @pytest.mark.parametrize("kind", ["lookup", "dflash2", "sibling"])

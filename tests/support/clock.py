@@ -37,7 +37,8 @@ class Simulation:
         self.steps = []  # for each step, the rows of each of its sequences
         target = Metered(llm.engine.target, "run", self.clock, self._step_seconds)
         draft = draft and Metered(draft, "guess", self.clock, lambda nodes: self.draft_cost)
-        planner = Planner(draft, lookup, target.limits.rows, True, self.clock)
+        tree_rows = target.caches[0].room.rows or None
+        planner = Planner(draft, lookup, target.limits.rows, True, self.clock, tree_rows=tree_rows)
         self.llm = driven_by(llm, planner, clock=self.clock, target=target)
 
     def _step_seconds(self, batch):
@@ -49,9 +50,9 @@ class Simulation:
 class SteadyPlanner(Planner):
     """The real planner, on a machine where steps are slow, rows cheap and drafts nearly free."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, **options):
         self.now = 0.0
-        super().__init__(*arguments, clock=self.tick)
+        super().__init__(*arguments, **options, clock=self.tick)
 
     def tick(self):
         self.now += 1e-4

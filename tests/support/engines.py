@@ -14,8 +14,8 @@ from support.tiny import edit_json, make_draft, make_target
 class _Unplanned(Planner):
     """Keeps the drafters that the loader gave it."""
 
-    def __init__(self, draft, lookup, *others):
-        super().__init__(draft, lookup, *others)
+    def __init__(self, draft, lookup, *others, **options):
+        super().__init__(draft, lookup, *others, **options)
         self.given = draft, lookup
 
 

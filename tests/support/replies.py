@@ -38,7 +38,9 @@ def assert_idle(llm):
     pool, scheduler = llm.engine.pool, llm.engine.scheduler
     assert not scheduler.running
     assert not scheduler.waiting
-    assert sorted([*pool.free, *pool.idle]) == list(range(pool.size))
+    for slots in pool, *pool.others:
+        assert sorted([*slots.free, *slots.idle]) == list(range(slots.size))
+    assert not pool.windows or pool.windows.claimed == 0
 
 
 def spy(monkeypatch, owner, name):

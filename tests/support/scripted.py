@@ -107,6 +107,7 @@ class RandomTrees(FixedChain):
 def driven_by(llm, speculator, pages=None, clock=time.perf_counter, target=None):
     """A twin of `llm` with another speculator. It takes over the cache, and forgets its content."""
     llm.reset_prefix_cache()
-    twin, pages = copy.copy(llm), pages or llm.engine.pool.size
-    twin.engine = Engine(target or llm.engine.target, PagePool(pages, pages), speculator, clock)
+    twin, old = copy.copy(llm), llm.engine.pool
+    pool = PagePool(pages or old.size, pages or old.size, old.windows, old.states)
+    twin.engine = Engine(target or llm.engine.target, pool, speculator, clock)
     return twin

@@ -1,89 +1,110 @@
-"""Hands out cache pages, and keeps full ones for later prompts that start the same way.
+"""Gives each sequence its place in the caches, and keeps what later prompts may start with.
 
-A page number stands for that page in every cache, the draft's too, so a hit restores them all.
+A page number stands for that page in the draft's cache too, so a hit restores both. Sliding and
+recurrent layers have pools of their own, and a hit goes as far as all of them can.
 """
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict
 
 from paceline.backends.batch import PAGE_SIZE, Place
 from paceline.engine.sequence import Sequence
+from paceline.engine.slots import Slots
+from paceline.engine.states import StatePool
+from paceline.engine.windows import WindowPool
 
 
-def _next_key(sequence: Sequence) -> bytes:
-    """Identifies the sequence's next full page by its tokens and all those before them."""
-    start = len(sequence.page_keys) * PAGE_SIZE
-    before = sequence.page_keys[-1] if start else b""
-    tokens = array("q", sequence.tokens[start : start + PAGE_SIZE])
-    return hashlib.sha256(before + tokens.tobytes()).digest()
+def _next_key(sequence: Sequence, keys: list[bytes]) -> bytes:
+    """Identifies the next full page by its tokens and all those before them."""
+    start = len(keys) * PAGE_SIZE
+    page = array("q", sequence.tokens[start : start + PAGE_SIZE])
+    return hashlib.sha256(
+        (keys[-1] if keys else getattr(sequence, "cache_salt", b"")) + page.tobytes()
+    ).digest()
 
 
-class PagePool:
-    def __init__(self, size: int, idle_limit: int) -> None:
-        """At most `idle_limit` unused pages are kept: untouched memory costs nothing."""
-        self.size, self.idle_limit = size, idle_limit
-        self.free = list(range(size - 1, -1, -1))
-        self.users: Counter[int] = Counter()
-        self.idle: OrderedDict[int, None] = OrderedDict()  # unused but kept, oldest first
-        self.pages_by_key: dict[bytes, int] = {}
-        self.keys: dict[int, bytes] = {}
+class PagePool(Slots):
+    def __init__(
+        self,
+        size: int,
+        idle_limit: int,
+        windows: WindowPool | None = None,
+        states: StatePool | None = None,
+    ) -> None:
+        super().__init__(size, idle_limit)
+        self.windows, self.states = windows, states
+        self.others = [pool for pool in (windows, states) if pool]
 
-    @property
-    def available(self) -> int:
-        return len(self.free) + len(self.idle)
-
-    def reuse_prefix(self, sequence: Sequence) -> None:
-        """Starts the sequence on cached pages. A token is always left to prefill."""
-        while sequence.computed + PAGE_SIZE < sequence.prefill_length:
-            key = _next_key(sequence)
-            if (page := self.pages_by_key.get(key)) is None:
-                break
-            self.idle.pop(page, None)
-            self._give(sequence, page)
-            sequence.page_keys.append(key)
-            sequence.computed += PAGE_SIZE
+    def admit(self, sequence: Sequence, tokens: int) -> bool:
+        """Starts the sequence on what is cached, if there is room for that many tokens."""
+        if self.states and not self.states.available:
+            return False
+        keys = self._matching_keys(sequence)
+        count = len(keys)
+        while count and not all(pool.can_resume(keys, count) for pool in self.others):
+            count -= 1
+        sequence.page_keys, sequence.computed = keys[:count], count * PAGE_SIZE
+        pages = [self.share(key) for key in sequence.page_keys]
+        sequence.place = Place(pages, self.windows.resume(sequence) if self.windows else None)
+        if not self.grow(sequence, tokens):
+            self._release_pages(sequence)
+            return False
+        if self.states:
+            state = self.states.resume(sequence, matched=len(keys) * PAGE_SIZE)
+            sequence.place = sequence.place._replace(state=state)
+        return True
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Makes room for that many tokens in all, if there is any."""
-        wanted = -(-tokens // PAGE_SIZE) - len(sequence.place.pages)
-        if wanted > self.available:
+        place, total = sequence.place, -(-tokens // PAGE_SIZE)
+        wanted = total - len(place.pages)
+        if wanted <= 0:
+            return True
+        if wanted > self.available or (self.windows and not self.windows.reserve(sequence, total)):
             return False
-        for _ in range(wanted):
-            if not self.free:
-                self._evict()
-            self._give(sequence, self.free.pop())
+        sequence.place = place._replace(pages=[*place.pages, *(self.take() for _ in range(wanted))])
         return True
+
+    def prepare(self, sequence: Sequence, stop: int) -> int:
+        """Before a step that would write its keys up to `stop`. Returns how far it should go."""
+        if self.windows:
+            self.windows.slide(sequence, stop)
+        return self.states.chunk_end(sequence, stop) if self.states else stop
 
     def publish(self, sequence: Sequence) -> None:
         """Offers the sequence's newly filled pages to others."""
-        while len(sequence.page_keys) < sequence.computed // PAGE_SIZE:
-            key, page = _next_key(sequence), sequence.place.pages[len(sequence.page_keys)]
-            sequence.page_keys.append(key)
-            if self.pages_by_key.setdefault(key, page) == page:
-                self.keys[page] = key
+        keys, place = sequence.page_keys, sequence.place
+        for index in range(len(keys), sequence.computed // PAGE_SIZE):
+            keys.append(_next_key(sequence, keys))
+            self.name(place.pages[index], keys[-1])
+            if self.windows:
+                self.windows.name(place.table(sliding=True)[index], keys[-1])
 
     def release(self, sequence: Sequence) -> None:
+        if self.states:
+            self.states.release(sequence)
+        self._release_pages(sequence)
+
+    def clear(self) -> None:
+        super().clear()
+        for pool in self.others:
+            pool.clear()
+
+    def _matching_keys(self, sequence: Sequence) -> list[bytes]:
+        """A token is always left to prefill."""
+        keys: list[bytes] = []
+        for _ in range((sequence.prefill_length - 1) // PAGE_SIZE):
+            if (key := _next_key(sequence, keys)) not in self.by_key:
+                break
+            keys.append(key)
+        return keys
+
+    def _release_pages(self, sequence: Sequence) -> None:
+        if self.windows:
+            self.windows.release(sequence)
         for page in reversed(sequence.place.pages):  # so that a prefix outlasts what follows it
-            self.users[page] -= 1
-            if self.users[page]:
-                continue
-            if page in self.keys:
-                self.idle[page] = None
-            else:
-                self.free.append(page)
+            self.give_back(page)
         sequence.place, sequence.page_keys, sequence.computed = Place([]), [], 0
-        self.trim(self.idle_limit)
 
-    def trim(self, idle: int) -> None:
-        while len(self.idle) > idle:
-            self._evict()
-
-    def _give(self, sequence: Sequence, page: int) -> None:
-        self.users[page] += 1
-        sequence.place = Place([*sequence.place.pages, page])
-
-    def _evict(self) -> None:
-        page, _ = self.idle.popitem(last=False)
-        del self.pages_by_key[self.keys.pop(page)]
-        self.free.append(page)
+    def trim(self, _: int) -> None:
+        self.clear()

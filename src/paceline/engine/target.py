@@ -79,13 +79,15 @@ class Target:
     def keep(self, paths: Items[tuple[Sequence, Items[int]]]) -> None:
         """Closes the gaps that rejected branches leave: each path's rows go to their positions."""
         moves = [
-            [slot_of(sequence.place.pages, sequence.computed + index) for index in (row, depth)]
+            (sequence.place, sequence.computed + row, sequence.computed + depth)
             for sequence, path in paths
             for depth, row in enumerate(path)
             if row != depth
         ]
-        if moves:
-            sources, targets = zip(*moves, strict=True)
-            for cache in self.caches:
-                for paged in cache.paged.values():
-                    self.backend.move_slots(paged, sources, targets)
+        if not moves:
+            return
+        for cache in self.caches:
+            for sliding, paged in cache.paged.items():
+                sources = [slot_of(place.table(sliding), index) for place, index, _ in moves]
+                targets = [slot_of(place.table(sliding), index) for place, _, index in moves]
+                self.backend.move_slots(paged, sources, targets)

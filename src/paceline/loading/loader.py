@@ -2,37 +2,40 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import get_args
 
-import torch
 from rich.console import Console
 from rich.progress import Progress
 
 from paceline import machine
 from paceline.backends.base import Limits
-from paceline.backends.batch import PAGE_SIZE
+from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE
 from paceline.backends.selection import create_backend
+from paceline.checkpoint.formats import Quantization
 from paceline.checkpoint.source import Checkpoint
+from paceline.drafting.base import Drafter
 from paceline.drafting.lookup import LookupDrafter
 from paceline.engine.engine import Engine
 from paceline.engine.pages import PagePool
 from paceline.engine.planner.planner import Planner
 from paceline.engine.speculation import FixedChain, Speculator
+from paceline.engine.states import StatePool
 from paceline.engine.target import Target
+from paceline.engine.windows import WindowPool
+from paceline.errors import OptionError
 from paceline.loading.draft_choice import DraftChoice, choose_draft
-from paceline.loading.drafts import DEFAULT_WIDTH, Setting
-from paceline.loading.memory import WORKING_BYTES, plan_memory
+from paceline.loading.drafts import DEFAULT_WIDTH, Draft, Setting
+from paceline.loading.memory import WORKING_BYTES, Caches, MemoryPlan, WeightBytes, plan_memory
 from paceline.loading.options import Options
 from paceline.models.cache import Cache, Room
-from paceline.models.config import DecoderConfig, LayerConfig
+from paceline.models.config import DecoderConfig
 from paceline.models.decoder_weights import decoder_weights
-from paceline.models.weights import HEAD
 from paceline.outputs import Description
 from paceline.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("paceline")
-
-_FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
 
 class Loader:
@@ -55,10 +58,9 @@ class Loader:
         self.choice = choose_draft(draft_name, setting, spare)
 
     def describe(self, choice: DraftChoice) -> Description:
-        head = self.weights.matrices[HEAD]
         return Description(
             model=self.checkpoint.name,
-            weight_format=head.quantization or _FORMAT_NAMES[head.dtype],
+            weight_format=self.weights.format_name,
             backend=self.backend.name,
             device=str(self.backend.device),
             threads=self.threads,
@@ -67,18 +69,15 @@ class Loader:
 
     def engine(self, choice: DraftChoice) -> tuple[Engine, int]:
         """An engine with a cache of its own, and the longest context that it holds."""
-        options, backend, draft = self.options, self.backend, choice.draft
-        config = options.speculative_config
-        fixed = config.fixed or not (draft or choice.lookup)
-        width = draft.width if draft else (config.num_speculative_tokens or DEFAULT_WIDTH)
-        lookahead = width * (bool(draft) or choice.lookup) if fixed else Planner.lookahead
-        configs = [self.config, draft.config] if draft else [self.config]
-        to_load = (0 if self.loaded else self.weight_bytes) + (draft.device_bytes() if draft else 0)
-        plan = plan_memory(options, backend, configs, to_load, lookahead)
-        if plan.max_model_len < (options.max_model_len or self.config.max_position_embeddings):
-            logger.info("The cache has room for a context of %d tokens.", plan.max_model_len)
-        sequences = min(options.max_num_seqs, backend.step_rows)
-        limits = Limits(backend.step_rows, sequences, plan.max_model_len + lookahead + PAGE_SIZE)
+        backend, draft, model = self.backend, choice.draft, self.weights.model
+        width = self._chain_width(choice)
+        lookahead, reserved_rows = (
+            (Planner.lookahead, Planner.reserved_rows) if width is None else (width, 1 + width)
+        )
+        caches = Caches(backend, self.config, draft and draft.config, lookahead, reserved_rows)
+        plan = self._plan(caches, draft)
+        tokens = plan.max_model_len + lookahead + PAGE_SIZE
+        limits = Limits(backend.step_rows, plan.sequences, tokens)
 
         drafter = reader = None
         with self._progress(draft.matrices if draft else 0) as on_matrix:
@@ -86,26 +85,71 @@ class Loader:
                 self.weights.load(backend, on_matrix)
                 self.loaded = True
             if draft:
-                drafter, reader = draft.build(
-                    self._cache(draft.config, plan.pages), limits, on_matrix
-                )
-            cache = self._cache(self.config, plan.pages)
-            target = Target(self.weights.model, backend, cache, limits, reader)
+                draft_cache = Cache(backend, draft.config, plan.room)
+                drafter, reader = draft.build(draft_cache, limits, on_matrix)
+            cache = Cache(backend, self.config, plan.room)
+            target = Target(model, backend, cache, limits, reader)
+        pool = self._pool(plan, caches, cache)
+        speculator = self._speculator(drafter, choice.lookup, width, plan.room)
+        return Engine(target, pool, speculator), plan.max_model_len
 
-        lookup = LookupDrafter() if choice.lookup else None
-        speculator: Speculator
-        if not (drafter or lookup):
-            speculator = FixedChain()
-        elif fixed:
-            methods = config.draft_sample_method, config.rejection_sample_method
-            speculator = FixedChain(drafter or lookup, lookahead, *methods)
-        else:
+    def _chain_width(self, choice: DraftChoice) -> int | None:
+        """None leaves the guesses to the planner."""
+        config = self.options.speculative_config
+        if not (choice.draft or choice.lookup):
+            return 0
+        if not config.fixed:
+            return None
+        if choice.draft:
+            return choice.draft.width
+        return config.num_speculative_tokens or DEFAULT_WIDTH
+
+    def _plan(self, caches: Caches, draft: Draft | None) -> MemoryPlan:
+        weights = WeightBytes(
+            target=0 if self.loaded else self.weight_bytes,
+            draft=draft.device_bytes() if draft else 0,
+            quantized=self._quantized_bytes,
+        )
+        plan = plan_memory(self.options, caches, weights)
+        is_tight = plan.max_model_len < (
+            self.options.max_model_len or self.config.max_position_embeddings
+        ) or plan.sequences < min(self.options.max_num_seqs, self.backend.step_rows)
+        logger.log(logging.INFO if is_tight else logging.DEBUG, "Memory: %s.", plan.summary)
+        return plan
+
+    def _quantized_bytes(self) -> dict[str, int]:
+        sizes = {}
+        for quantization in get_args(Quantization):
+            with suppress(OptionError):  # not every model can take it
+                other = decoder_weights(self.checkpoint)
+                other.set_format(quantization)
+                sizes[quantization] = other.device_bytes(self.backend)
+        return {name: size for name, size in sizes.items() if size < self.weight_bytes}
+
+    def _pool(self, plan: MemoryPlan, caches: Caches, cache: Cache) -> PagePool:
+        room, windows, states = plan.room, None, None
+        if plan.window:
+            windows = WindowPool(room.window_pages, plan.idle_pages, plan.window, caches.rows)
+        if cache.states is not None:  # a round replays into a sequence's state, and a saved one
+            twice = Limits(2 * room.rows, 2 * plan.sequences, MAX_TREE_NODES + PAGE_SIZE)
+            replay = partial(self.weights.model.replay, cache=cache.layers)
+            states = StatePool(cache.states, self.backend.compile(replay, twice))
+        return PagePool(room.pages, plan.idle_pages, windows, states)
+
+    def _speculator(
+        self, drafter: Drafter | None, with_lookup: bool, width: int | None, room: Room
+    ) -> Speculator:
+        config = self.options.speculative_config
+        lookup = LookupDrafter() if with_lookup else None
+        if width is None:
             coupled = config.draft_sample_method == "coupled"
-            speculator = Planner(drafter, lookup, limits.rows, coupled)
-        return Engine(target, PagePool(plan.pages, plan.idle_pages), speculator), plan.max_model_len
-
-    def _cache(self, config: LayerConfig, pages: int) -> Cache:
-        return Cache(self.backend, config, Room(pages, pages))
+            return Planner(
+                drafter, lookup, self.backend.step_rows, coupled, tree_rows=room.rows or None
+            )
+        if not width:
+            return FixedChain()
+        methods = config.draft_sample_method, config.rejection_sample_method
+        return FixedChain(drafter or lookup, width, *methods)
 
     @contextmanager
     def _progress(self, draft_matrices: int) -> Iterator[Callable[[], object]]:

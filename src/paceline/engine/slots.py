@@ -1,0 +1,57 @@
+"""Numbered places in a cache. One that has a key outlives its users, until its room is needed."""
+
+from collections import Counter, OrderedDict
+
+
+class Slots:
+    def __init__(self, size: int, idle_limit: int) -> None:
+        """At most `idle_limit` unused ones are kept: untouched memory costs nothing."""
+        self.size, self.idle_limit = size, idle_limit
+        self.free = list(range(size - 1, -1, -1))
+        self.users: Counter[int] = Counter()
+        self.idle: OrderedDict[int, None] = OrderedDict()  # unused but kept, oldest first
+        self.by_key: dict[bytes, int] = {}
+        self.keys: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.idle)
+
+    def take(self) -> int:
+        """One to write in. There must be one `available`."""
+        if not self.free:
+            self.discard(next(iter(self.idle)))
+        slot = self.free.pop()
+        self.users[slot] += 1
+        return slot
+
+    def share(self, key: bytes) -> int:
+        slot = self.by_key[key]
+        self.idle.pop(slot, None)
+        self.users[slot] += 1
+        return slot
+
+    def name(self, slot: int, key: bytes) -> None:
+        """Offers the slot to others, unless another holds the same already."""
+        if self.by_key.setdefault(key, slot) == slot:
+            self.keys[slot] = key
+
+    def give_back(self, slot: int) -> None:
+        self.users[slot] -= 1
+        if self.users[slot]:
+            return
+        if slot not in self.keys:
+            self.free.append(slot)
+            return
+        self.idle[slot] = None
+        if len(self.idle) > self.idle_limit:
+            self.discard(next(iter(self.idle)))
+
+    def discard(self, slot: int) -> None:
+        """Forgets what an idle slot holds."""
+        del self.idle[slot], self.by_key[self.keys.pop(slot)]
+        self.free.append(slot)
+
+    def clear(self) -> None:
+        for slot in list(self.idle):
+            self.discard(slot)
