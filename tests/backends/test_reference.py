@@ -31,8 +31,8 @@ def test_every_weight_of_a_draft_gets_a_gradient(tiny_draft):
     draft, table = DFlash(config), noise(config.vocab_size, config.hidden_size)
     for seed, parameter in enumerate(draft.parameters()):
         parameter.data = noise(*parameter.shape, seed=seed) / 4
-    shape = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-    cache = poisoned_cache(REFERENCE, 1, *shape)
+    shape = 1, config.num_key_value_heads, config.head_dim
+    cache = [poisoned_cache(REFERENCE, 1, *shape)[:, 0].clone() for _ in draft.layers]
     context, block = (
         ReferenceOps(Batch([span]), REFERENCE.device)
         for span in (

@@ -88,7 +88,9 @@ def test_rope_frequencies_equal_transformers(rope):
         ({"model_type": "mistral"}, "'mistral'.*Qwen3ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu', but should be 'silu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*q8_0"),
+        ({"model_type": "qwen3_5_moe"}, "'qwen3_5_moe'.*mixture of experts"),
+        ({"model_type": "qwen3_5"}, "text_config is missing"),
+        ({"rope_parameters": {"frequency_divisors": [1.0]}}, "has 1 entries, but should have 8"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"rope_parameters": {"partial_rotary_factor": 0.25}}, "partial_rotary_factor is 0.25"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_type is 'yarn'"),
@@ -96,7 +98,7 @@ def test_rope_frequencies_equal_transformers(rope):
         ({"rope_scaling": LLAMA3_SCALING | {"high_freq_factor": 1}}, "high_freq_factor is 1"),
         ({"rope_parameters": {FULL: {"rope_theta": 1.0}}}, "differ by layer type"),
         ({"rope_theta": "10000"}, "rope_theta is '10000'"),
-        ({"use_sliding_window": True, "max_window_layers": 2}, "sliding_window of 4096"),
+        ({"use_sliding_window": True, "max_window_layers": 2}, "no sliding_window"),
         ({"layer_types": [FULL, SLIDING, FULL]}, "sliding_window"),
         ({"layer_types": [FULL, "linear_attention", FULL]}, "'linear_attention'"),
         ({"is_causal": False}, "is_causal is False"),
@@ -126,6 +128,16 @@ def test_unsupported_target_settings_are_refused(changes, message):
 )
 def test_settings_that_change_nothing_are_ignored(metadata):
     assert target(**metadata) == target()
+
+
+def test_a_table_of_divisors_gives_the_same_frequencies_as_the_scaling_that_it_lists():
+    plain, scaled = (
+        target(rope_scaling=scaling).rope.inverse_frequencies(16)
+        for scaling in (None, LLAMA3_SCALING)
+    )
+    listed = target(rope_parameters={"frequency_divisors": (plain / scaled).tolist()})
+    assert not torch.equal(plain, scaled)
+    torch.testing.assert_close(listed.rope.inverse_frequencies(16), scaled, rtol=1e-6, atol=0)
 
 
 def test_configs_are_frozen():
@@ -216,8 +228,7 @@ def test_a_cap_that_is_not_positive_is_off(cap):
         ({"model_type": "llama"}, "model_type is 'llama'"),
         ({"architectures": ["Eagle3"]}, "'Eagle3'"),
         ({"dflash_config": 3}, "dflash_config is 3"),
-        ({"speculators_model_type": "dflash"}, "speculators layout"),
-        ({"quantization_config": {}}, "already quantized"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
     ],
 )
 def test_unsupported_draft_settings_are_refused(changes, message):

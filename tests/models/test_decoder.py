@@ -37,6 +37,27 @@ MODELS = {
     "qwen2-tied-shards": {"architecture": "qwen2", "tie_word_embeddings": True, "shards": True},
     "qwen3": {"architecture": "qwen3", "dtype": torch.float16},
     "qwen3-biases-shards": {"architecture": "qwen3", "attention_bias": True, "shards": True},
+    "qwen3-sliding": {
+        "architecture": "qwen3",
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "max_window_layers": 1,
+    },
+    "hybrid": {"architecture": "qwen3_5", "dtype": torch.bfloat16},
+    "hybrid-tied": {"architecture": "qwen3_5", "tie_word_embeddings": True, "rms_norm_eps": 0.1},
+    "hybrid-text-biases": {
+        "architecture": "qwen3_5_text",
+        "attention_bias": True,
+        "linear_conv_kernel_dim": 2,
+    },
+    "muse": {"architecture": "muse_glimmer", "dtype": torch.bfloat16},
+    "muse-unusual": {
+        "architecture": "muse_glimmer",
+        "attention_bias": True,
+        "rms_norm_eps": 0.1,
+        "post_norm_eps": 0.3,
+        "layer_rope_theta": [0, 10000.0, 0, 10000.0],
+    },
 }
 
 
@@ -135,5 +156,5 @@ def test_taps_are_the_outputs_of_their_layers_in_the_order_asked_for(tiny_target
         layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(output[0]))
     model(torch.tensor([tokens]))
     runner = TargetRunner(tiny_target, backend, tap_layers=(2, 0, 1))
-    _, *taps = results(runner.program, Span.chunk(runner.new_pages(30), 0, tokens, output=True))
+    _, *taps = results(runner.program, Span.chunk(runner.new_place(30), 0, tokens, output=True))
     assert_close(taps, [seen[2], seen[0], seen[1]], rtol=0, atol=0.01)

@@ -3,6 +3,7 @@
 Token ids 0 to 255 are the bytes of the same value, so `list(text.encode())` is a prompt.
 """
 
+import copy
 import json
 from pathlib import Path
 
@@ -34,6 +35,46 @@ GAINS = {
     "kernel_projection": 0.3,
 }
 
+# What each family needs besides the common settings. Qwen's head_dim is not hidden_size / heads.
+FAMILY_SETTINGS = {
+    "qwen3": {"head_dim": 32},
+    "qwen3_5_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention", *["linear_attention"] * 2],
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 24,
+        "linear_value_head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1000.0,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 1, 1],
+        },
+    },
+    # Three sliding layers, then one that is full and unrotated.
+    "muse_glimmer_text": {
+        "num_hidden_layers": 4,
+        "head_dim": 32,
+        "sliding_window": 24,
+        "qk_scale_factor": 2.0,
+        "output_multiplier": 0.8,
+        "final_logit_softcapping": 8.0,
+    },
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8}
+MULTIMODAL_SETTINGS = {
+    "qwen3_5": {
+        "vision_config": _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 8},
+    },
+    "muse_glimmer": {
+        "vision_config": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1},
+        "out_hidden_size": 32,
+        "projector_hidden_size": 8,
+    },
+}
+
 DFLASH2_SETTINGS = {
     "conv_kernel_size": 2,
     "conv_group_size": 16,
@@ -54,7 +95,10 @@ NESTED_DRAFT_SETTINGS = {
 def make_target(
     folder, architecture="llama", dtype=torch.float32, seed=0, shards=False, **config_overrides
 ):
-    """Save a random "llama", "qwen2" or "qwen3" model with a tokenizer; return its folder."""
+    """Save a random model with a tokenizer; return its folder.
+
+    `architecture` is its model_type. In a multimodal one, the overrides go to `text_config`.
+    """
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -67,17 +111,30 @@ def make_target(
         "bos_token_id": None,
         "eos_token_id": EOS,
     }
-    if architecture == "qwen3":
-        settings["head_dim"] = 32  # not hidden_size / heads, as in the real ones
-    config = transformers.AutoConfig.for_model(architecture, **settings | config_overrides)
+    extras = MULTIMODAL_SETTINGS.get(architecture)
+    text_type = f"{architecture}_text" if extras else architecture
+    settings |= copy.deepcopy(FAMILY_SETTINGS.get(text_type, {})) | config_overrides
+    if extras:
+        tied = settings["tie_word_embeddings"]
+        settings = {"text_config": settings, "tie_word_embeddings": tied, **copy.deepcopy(extras)}
+    config = transformers.AutoConfig.for_model(architecture, **settings)
     with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = auto_class(architecture).from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(_random_tensor(name, parameter.shape, generator))
+        values = _random_tensor(name.replace("language_model.", ""), parameter.shape, generator)
+        # A norm that starts from zeros multiplies by one plus its weight.
+        is_centered = name.endswith("norm.weight") and not parameter.any()
+        parameter.data.copy_(values - 1 if is_centered else values)
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB" if shards else "1GB")
     write_tokenizer(folder)
     return Path(folder)
+
+
+def auto_class(model_type):
+    if model_type in MULTIMODAL_SETTINGS:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def make_draft(folder, target_folder, generation=2, seed=0, **overrides):
@@ -100,7 +157,7 @@ def make_draft(folder, target_folder, generation=2, seed=0, **overrides):
 
 def draft_config(target, generation=2, **overrides):
     """The config.json of a draft for the `target` config. Its layers are full by default."""
-    layers = overrides.get("num_hidden_layers", 2)
+    target, layers = target.get("text_config", target), overrides.get("num_hidden_layers", 2)
     settings = {
         "architectures": ["DFlash2DraftModel" if generation == 2 else "DFlashDraftModel"],
         "model_type": "qwen3",
@@ -164,6 +221,8 @@ def _random_tensor(name, shape, generator):
         return gain * (1 + 0.2 * noise)
     if name.endswith(".bias"):
         return 0.2 * noise
+    if name.endswith("A_log"):  # from heads that remember for long to some that soon forget
+        return torch.linspace(-4, 1, len(noise))
     if name.endswith("base_kernel"):  # [side, lag, channel]: around the identity
         noise *= 0.3
         noise[:, 0] += 1

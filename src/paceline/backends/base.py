@@ -6,6 +6,11 @@ everything else through `Ops`, since a back end may record the calls once and re
 
 In every back end but the reference, a row's result is the same bit for bit whatever other rows are
 in the batch, and wherever its ancestors' keys are stored.
+
+`causal_conv` and `delta_rule` are recurrences. Their state is float32, in an order that the back
+end chooses; it is contiguous within a slot, and all zeros for a new sequence. A row starts from the
+state that its parent leaves, or, as the first of its span, from slot `Batch.STATE`. Only the
+certain rows (see `Batch`) change that slot. One arithmetic serves every row, token by token.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +30,15 @@ class Norm(NamedTuple):
     eps: float
 
 
+class DeltaRule(NamedTuple):
+    key_heads: int
+    decay_logs: Tensor  # [value heads], float32: a checkpoint's A_log
+    decay_biases: Tensor  # [value heads], float32: its dt_bias
+
+
+L2_EPS = 1e-6  # added to the squared length of a delta rule's queries and keys
+
+
 class Limits(NamedTuple):
     """The largest batch that a program is given."""
 
@@ -39,7 +53,8 @@ class Ops(Protocol):
     def embed(self, table: Tensor, scale: float = 1.0) -> Tensor:
         """The table's row for each of the batch's tokens, times `scale`."""
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """Normalizes each run of as many columns as `norm` has weights, then adds `residual`."""
 
     def linear(
         self, x: Tensor, weight: Matrix, bias: Tensor | None = None, residual: Tensor | None = None
@@ -48,6 +63,12 @@ class Ops(Protocol):
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
 
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
+        """sigmoid(gate) * x."""
+
+    def unzip(self, x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Deals the columns to two results, `width` at a time."""
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Side by side."""
 
@@ -55,7 +76,10 @@ class Ops(Protocol):
         """Only the rows whose results are wanted."""
 
     def rotary(self, inverse_frequencies: Tensor) -> Tensor:
-        """[rows, head_dim]: the cosines, then the sines, of each row's angles."""
+        """[rows, 2 * frequencies]: the cosines, then the sines, of each row's angles.
+
+        That many of a head's first dimensions are rotated, and any others stay as they are.
+        """
 
     def write_cache(
         self,
@@ -85,7 +109,33 @@ class Ops(Protocol):
         """Normalizes and rotates each head of `queries`, and attends to the keys that a row sees.
 
         `window` hides keys that many positions away or more, and `causal` those that come later.
-        Both are for blocks and chunks, where a key's index is its position, not for trees.
+        A tree's node stands at the position of its depth, wherever it is stored. No page is read
+        that lies wholly behind the windows of all the span's rows.
+        """
+
+    def causal_conv(self, x: Tensor, kernel: Tensor, history: Tensor) -> Tensor:
+        """silu(sum over j of kernel[c, j] * x[c] of the token taps - 1 - j before the row's).
+
+        `kernel` is [width, taps], and the state `history` [slots, taps - 1, width].
+        """
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, memory: Tensor) -> Tensor:
+        """The gated delta rule: [rows, value heads * value_dim].
+
+        `x` holds the key heads' queries, their keys, and then the values; `gates` each value
+        head's a, and then each one's b. The state `memory` is [slots, value heads, key_dim,
+        value_dim]. Neighbouring value heads share a key head. With q and k each divided by
+        sqrt(its squared length + L2_EPS), a token does this to a head's state S:
+
+            S *= exp(-exp(decay_log) * softplus(a + decay_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            out = q @ S / sqrt(key_dim)
+        """
+
+    def record(self, parts: Sequence[Tensor], table: Tensor) -> None:
+        """table[i] = the parts of row i side by side, for each row that is not certain.
+
+        `table` is contiguous float32, so `embed` reads it back. Only certain rows lie beyond it.
         """
 
     def dynamic_conv(

@@ -4,6 +4,10 @@ A sequence's keys are stored in the order they were written. Up to the last comm
 is their position. The nodes of a tree follow, parents before children, so a node's ancestors are
 in logical order too, only with other branches between them. A row therefore sees the first
 `visible` stored keys, and of the next 64 those whose bit is set in its `mask`.
+
+A row whose mask is 0 or 1 is certain: it is in a chunk, where its parent is the row before, or is
+a tree's root. Of any other mask, the highest bit is the node itself and the next its parent.
+Recurrent layers take chunks and whole trees, each span with a state of its own.
 """
 
 from collections.abc import Sequence
@@ -90,8 +94,9 @@ class Batch:
     """Spans laid end to end, as int64 arrays."""
 
     # The lines of `row_fields`, each with one value a row.
-    TOKEN, POSITION, SLOT, VISIBLE, MASK, OFFSET, TABLE, WINDOW_SLOT, WINDOW_TABLE = range(9)
-    FIELDS = 9
+    FIELDS = 10
+    TOKEN, POSITION, SLOT, VISIBLE, MASK, OFFSET, TABLE = range(7)
+    WINDOW_SLOT, WINDOW_TABLE, STATE = range(7, FIELDS)
     _KINDS = (False, SLOT, TABLE), (True, WINDOW_SLOT, WINDOW_TABLE)
 
     def __init__(self, spans: Sequence[Span]) -> None:
@@ -107,6 +112,7 @@ class Batch:
             fields[self.VISIBLE] += span.visible
             fields[self.MASK] += span.masks
             fields[self.OFFSET] += rows  # the row's index within its span
+            fields[self.STATE] += [span.place.state] * len(rows)
             for sliding, slot, table in self._KINDS:
                 if not sliding or span.place.window_pages:
                     pages = span.place.table(sliding)

@@ -1,15 +1,15 @@
 """Every operation in plain float32 PyTorch: differentiable, on any device, and the yardstick."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from paceline import machine
-from paceline.backends.base import Graph, Limits, Norm, Program
+from paceline.backends.base import L2_EPS, DeltaRule, Graph, Limits, Norm, Program
 from paceline.backends.batch import PAGE_SIZE, Batch
-from paceline.checkpoint.formats import dequantize, quantize
+from paceline.checkpoint.formats import dequantize
 from paceline.checkpoint.matrix import MatrixSource
 
 
@@ -22,8 +22,10 @@ class ReferenceOps:
     def embed(self, table: Tensor, scale: float = 1.0) -> Tensor:
         return table[self.fields[Batch.TOKEN]].float() * scale
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        runs = x.float().unflatten(-1, (-1, len(norm.weight)))
+        out = functional.rms_norm(runs, runs.shape[-1:], norm.weight, norm.eps).flatten(-2)
+        return out if residual is None else out + residual
 
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
@@ -33,6 +35,13 @@ class ReferenceOps:
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
+
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
+        return gate.sigmoid() * x
+
+    def unzip(self, x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        first, second = x.unflatten(1, (-1, 2, width)).unbind(2)
+        return first.flatten(1), second.flatten(1)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
@@ -44,12 +53,16 @@ class ReferenceOps:
         angles = self.fields[Batch.POSITION, :, None] * inverse_frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def rotated_heads(self, x: Tensor, norm: Norm | None, rotary: Tensor) -> Tensor:
-        """[rows, heads, head_dim], normalized and then rotated."""
-        x = x.unflatten(1, (-1, rotary.shape[1]))
-        first, second = (x if norm is None else self.rms_norm(x, norm)).chunk(2, dim=2)
+    def rotated_heads(
+        self, x: Tensor, norm: Norm | None, rotary: Tensor, head_dim: int | None = None
+    ) -> Tensor:
+        """[rows, heads, head_dim], normalized and then rotated: all of a head by default."""
+        x = x.unflatten(1, (-1, head_dim or rotary.shape[1]))
+        x = x if norm is None else self.rms_norm(x, norm)
         cos, sin = rotary[:, None].chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+        half = cos.shape[2]
+        first, second, rest = x.split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
     def write_cache(
         self,
@@ -60,7 +73,7 @@ class ReferenceOps:
         cache: Tensor,
         sliding: bool = False,
     ) -> None:
-        keys = self.rotated_heads(keys, norm, rotary)
+        keys = self.rotated_heads(keys, norm, rotary, cache.shape[-1])
         slots = self.fields[Batch.WINDOW_SLOT if sliding else Batch.SLOT]
         both = torch.stack([keys, values.reshape(keys.shape)], dim=2)
         cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = both
@@ -74,12 +87,12 @@ class ReferenceOps:
         window: int | None = None,
         causal: bool = False,
     ) -> Tensor:
-        queries = self.rotated_heads(queries, norm, rotary)
+        queries = self.rotated_heads(queries, norm, rotary, cache.shape[-1])
         results = []
         for span, start in zip(self.batch.spans, self.batch.starts, strict=False):
             rows = slice(start, start + len(span.tokens))
             # What lies behind the window is never read, so its pages may hold anything.
-            first = 0 if window is None else max(0, span.stored - window + 1)
+            first = 0 if window is None else max(0, min(span.positions) - window + 1)
             index = torch.arange(first, span.stored + len(span.tokens), device=cache.device)
             table = span.place.table(sliding=window is not None)
             pages = torch.tensor(table, device=cache.device)[index // PAGE_SIZE]
@@ -90,12 +103,60 @@ class ReferenceOps:
             if causal:
                 seen &= index <= fields[Batch.POSITION]
             if window is not None:
-                seen &= (index - fields[Batch.POSITION]).abs() < window
+                seen_later = seen.sum(1, keepdim=True) - seen.cumsum(1)
+                distance = torch.where(bit < 0, index - fields[Batch.POSITION], seen_later)
+                seen &= distance.abs() < window
             heads = functional.scaled_dot_product_attention(
                 queries[None, rows].transpose(1, 2), keys[None], values[None], seen, enable_gqa=True
             )
             results.append(heads[0].transpose(0, 1).flatten(1))
         return torch.cat(results)
+
+    def causal_conv(self, x: Tensor, kernel: Tensor, history: Tensor) -> Tensor:
+        def step(row: int, earlier: Tensor) -> tuple[Tensor, Tensor]:
+            window = torch.cat([earlier, x[row, None]])
+            return (window * kernel.T).sum(0), window[1:]
+
+        return functional.silu(self._recur(step, history))
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, memory: Tensor) -> Tensor:
+        _, heads, key_dim, value_dim = memory.shape
+        both = x[:, : -heads * value_dim].unflatten(1, (2, rule.key_heads, 1, key_dim))
+        both = both * (both.square().sum(4, keepdim=True) + L2_EPS).rsqrt()
+        queries, keys = both.repeat_interleave(heads // rule.key_heads, dim=2).unbind(1)
+        values = x[:, -heads * value_dim :].unflatten(1, (heads, 1, value_dim))
+        a, b = gates.chunk(2, dim=1)
+        decays = (-rule.decay_logs.exp() * functional.softplus(a + rule.decay_biases)).exp()
+
+        def step(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
+            state = state * decays[row, :, None, None]
+            change = b[row, :, None, None].sigmoid() * (values[row] - keys[row] @ state)
+            state = state + keys[row].transpose(1, 2) * change
+            return (queries[row] @ state).flatten() * key_dim**-0.5, state
+
+        return self._recur(step, memory)
+
+    def _recur(
+        self, step: Callable[[int, Tensor], tuple[Tensor, Tensor]], states: Tensor
+    ) -> Tensor:
+        """`step(row, state before)` gives the row's result and the state after it."""
+        results = []
+        for span, start in zip(self.batch.spans, self.batch.starts, strict=False):
+            certain = states[span.place.state].clone()
+            nodes: dict[int, Tensor] = {}  # the states that they leave, by mask
+            for offset, mask in enumerate(span.masks):
+                if mask <= 1:
+                    result, certain = step(start + offset, certain)
+                else:
+                    parent = nodes.get(mask - (1 << offset), certain)
+                    result, nodes[mask] = step(start + offset, parent)
+                results.append(result)
+            states[span.place.state] = certain
+        return torch.stack(results)
+
+    def record(self, parts: Sequence[Tensor], table: Tensor) -> None:
+        rows = (self.fields[Batch.MASK] > 1).nonzero()[:, 0]
+        table[rows] = self.concat(parts)[rows]
 
     def dynamic_conv(
         self, x: Tensor, base: Tensor, dynamic: Tensor, residual: Tensor | None = None
@@ -155,10 +216,8 @@ class ReferenceBackend:
         return source.shape[0] * source.shape[1] * torch.float32.itemsize
 
     def load_matrix(self, source: MatrixSource) -> Tensor:
-        weight = source.read().to(self.device)
-        if source.quantization is None:
-            return weight.float()
-        return dequantize(quantize(weight, source.quantization))
+        weight = dequantize(source.blocks()) if source.format else source.read().float()
+        return weight.to(self.device)
 
     def new_cache(self, pages: int, layers: int, heads: int, head_dim: int) -> Tensor:
         shape = (pages, layers, heads, 2, PAGE_SIZE, head_dim)

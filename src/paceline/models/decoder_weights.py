@@ -7,12 +7,26 @@ from paceline.models.config import DecoderConfig
 from paceline.models.decoder import Decoder
 from paceline.models.weights import EMBEDDING, HEAD, Weights
 
+_LANGUAGE_MODEL = "model.language_model."
+_IGNORED = (
+    "*.rotary_emb.inv_freq",  # in older exports; it follows the config
+    "mtp.*",  # a model's own draft
+    "model.visual.*",
+    "model.vision_*",
+)
+
 
 def decoder_weights(checkpoint: Checkpoint) -> Weights[Decoder]:
     config = DecoderConfig.parse(checkpoint.config, checkpoint.name)
     with torch.device("meta"):
         model = Decoder(config)
-    ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # older exports; it follows the config
-    if config.tie_word_embeddings and HEAD not in checkpoint.tensors:
-        return Weights(model, checkpoint, {HEAD: EMBEDDING}, ignored)
-    return Weights(model, checkpoint, ignored=ignored)
+    is_tied = config.tie_word_embeddings and HEAD not in checkpoint.tensors
+    tied = {HEAD: EMBEDDING} if is_tied else None
+    if any(name.startswith(_LANGUAGE_MODEL) for name in checkpoint.tensors):
+        return Weights(model, checkpoint, tied, _IGNORED, _multimodal_name)
+    return Weights(model, checkpoint, tied, _IGNORED)
+
+
+def _multimodal_name(name: str) -> str:
+    inner = name.removeprefix("model.")
+    return name if inner == name else _LANGUAGE_MODEL + inner

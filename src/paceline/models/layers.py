@@ -1,6 +1,7 @@
 """The blocks that targets and drafts share. Parameters are named as in the checkpoints."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ class Linear(nn.Module):
     """One matrix. Given named `outputs`, it stacks those sibling projections of the checkpoint."""
 
     weight: Matrix
+    quantizable = True  # False keeps it as it is stored, whatever the user asks for
 
     def __init__(self, inputs: int, outputs: int | Mapping[str, int], bias: bool = False) -> None:
         super().__init__()
@@ -50,17 +52,36 @@ class RMSNorm(nn.Module):
     def settings(self) -> Norm:
         return Norm(self.weight, self.eps)
 
-    def forward(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.settings)
+    def forward(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is None:  # TODO until every back end takes it
+            return ops.rms_norm(x, self.settings)
+        return ops.rms_norm(x, self.settings, residual)
+
+
+class CenteredNorm(RMSNorm):
+    """Multiplies by one plus its weight. The sum is made once, at the first use after loading."""
+
+    @cached_property
+    def settings(self) -> Norm:
+        return Norm(self.weight + 1, self.eps)
+
+
+class FixedNorm(RMSNorm):
+    """Multiplies by a constant, so a checkpoint has no weight for it."""
+
+    def __init__(self, width: int, eps: float, scale: float = 1.0) -> None:
+        super().__init__(width, eps)
+        del self.weight
+        self.register_buffer("weight", torch.full((width,), scale, device="cpu"), persistent=False)
 
 
 class Rotary(nn.Module):
     inverse_frequencies: Tensor
 
-    def __init__(self, config: LayerConfig) -> None:
+    def __init__(self, config: LayerConfig, turns: bool = True) -> None:
         super().__init__()
         with torch.device("cpu"):  # computed, not loaded, so real even in a model built on "meta"
-            frequencies = config.rope.inverse_frequencies(config.head_dim)
+            frequencies = config.rope.inverse_frequencies(config.head_dim) * turns
         self.register_buffer("inverse_frequencies", frequencies, persistent=False)
 
     def forward(self, ops: Ops) -> Tensor:
@@ -97,8 +118,39 @@ class Attention(nn.Module):
         ops.write_cache(keys, values, norm, rotary, cache, sliding=self.window is not None)
 
     def read(
-        self, ops: Ops, queries: Tensor, rotary: Tensor, cache: Tensor, residual: Tensor | None
+        self,
+        ops: Ops,
+        queries: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        residual: Tensor | None,
+        gate: Tensor | None = None,
     ) -> Tensor:
         norm = self.q_norm.settings if self.q_norm else None
         heads = ops.attend(queries, norm, rotary, cache, self.window, self.causal)
+        if gate is not None:
+            heads = ops.sigmoid_gate(gate, heads)
         return self.o_proj.forward(ops, heads, residual)
+
+
+class SelfAttention(Attention):
+    """A target's attention, whose queries, keys and values come from one matrix."""
+
+    def __init__(self, config: LayerConfig, index: int, outputs_a_query: int = 1) -> None:
+        super().__init__(config, config.windows[index])
+        queries = outputs_a_query * self.query_width
+        widths = {"q_proj": queries, "k_proj": self.key_width, "v_proj": self.key_width}
+        self.qkv_proj = Linear(config.hidden_size, widths, config.qkv_bias)
+
+    def forward(
+        self, ops: Ops, x: Tensor, rotary: Tensor, cache: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        projected, keys, values = self.qkv_proj.each(ops, x)
+        queries, gate = self.queries_and_gate(ops, x, projected)
+        self.write(ops, keys, values, rotary, cache)
+        return self.read(ops, queries, rotary, cache, residual, gate)
+
+    def queries_and_gate(
+        self, ops: Ops, x: Tensor, projected: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        return projected, None

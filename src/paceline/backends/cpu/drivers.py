@@ -14,6 +14,7 @@ from paceline.backends.cpu.intrinsics import call, pointer, prefetch
 _PREFETCH_BYTES = 1024  # how far ahead of a lone tile, in each stripe, weights are asked for
 _INPUT_PREFETCH_BYTES = 16384
 _SCAN = 64  # values that `top_k` dismisses at a time
+_FORGOTTEN = 30.0  # a decay below exp(-this) becomes 0, since denormal numbers are slow
 
 
 def _record(fields: str) -> np.dtype[Any]:
@@ -35,8 +36,10 @@ MATMUL = _record(
 )
 
 
-@_driver(MATMUL, _INTS, _INT, _INT, _INT, _INT)
-def matmul_panel(job: Any, last: Any, weights: int, out: int, bias: int, residual: int) -> None:
+@_driver(MATMUL, _INTS, _INT, _INT, _INT, _INT, _INT)
+def matmul_panel(
+    job: Any, last: Any, weights: int, out: int, bias: int, residual: int, factors: int
+) -> None:
     """`last` is the thread's own word, where it notes the weights of its last panel."""
     rows = pointer(job.rows, np.int64)[0]
     if weights != last[0] + job.blocks * job.block_bytes:  # other cores hold the inputs
@@ -63,6 +66,7 @@ def matmul_panel(job: Any, last: Any, weights: int, out: int, bias: int, residua
             job.residual_stride,
             ahead + job.blocks * job.block_bytes * index // passes,
             job.block_bytes // passes,
+            factors,
         )
         call(pointer(job.tiles, np.int64)[count - 1], arguments)
 
@@ -78,18 +82,29 @@ ATTENTION = _record(
 
 
 @njit
-def _key_range(job: Any, row: int) -> tuple[int, int, int]:
-    """A row sees every key from the first number to the second, and none from the third on."""
-    position = pointer(job.positions, np.int64)[row]
+def _bit_length(mask: int) -> int:
+    length = 0
+    while mask >> length:
+        length += 1
+    return length
+
+
+@njit
+def _key_range(job: Any, row: int) -> tuple[int, int, int, int]:
+    """A row sees the keys from `start` to `solid`, and from there to `stop` those in `mask`."""
+    position, mask = pointer(job.positions, np.int64)[row], pointer(job.masks, np.int64)[row]
     start, solid = 0, pointer(job.visible, np.int64)[row]
     if job.window:
         start, solid = max(0, position - job.window + 1), min(solid, position + job.window)
     if job.causal:
         solid = min(solid, position + 1)
-    stop, mask = solid, pointer(job.masks, np.int64)[row]
-    while mask:
-        stop, mask = stop + 1, mask >> 1
-    return start, solid, stop
+    if mask and start > solid:  # the window begins inside the tree
+        for _ in range(start - solid):
+            mask &= mask - 1
+        while not mask & 1:
+            solid, mask = solid + 1, mask >> 1
+        start = solid
+    return start, solid, solid + _bit_length(mask), mask
 
 
 @njit(error_model="numpy")
@@ -104,7 +119,7 @@ def _attend_tile(job: Any, head: int, first_row: int, first: int, count: int, sc
         at = (head * job.group + (first + index) % job.group) * size
         query, rotary = job.queries + row * job.query_stride, job.rotary + row * job.rotary_stride
         call(job.prepare_query, (query + at, job.norm, job.eps, rotary, scratch + index * size))
-        row_start, _, row_stop = _key_range(job, row)
+        row_start, _, row_stop, _ = _key_range(job, row)
         start, stop = min(start, row_start), max(stop, row_stop)
 
     cache = job.cache + head * PAGE_SIZE * size
@@ -115,8 +130,7 @@ def _attend_tile(job: Any, head: int, first_row: int, first: int, count: int, sc
     low, high = start - start % PAGE_SIZE, stop + -stop % PAGE_SIZE
     for index in range(count):
         row = first_row + (first + index) // job.group
-        row_start, solid, _ = _key_range(job, row)
-        mask = pointer(job.masks, np.int64)[row]
+        row_start, solid, _, mask = _key_range(job, row)
         line = scores + index * job.score_stride
         for key in range(low, row_start):
             pointer(line, np.float32)[key] = -np.inf
@@ -149,6 +163,48 @@ def attend(job: Any, item: int, scratch: int) -> None:
         count = left // ((left + job.tile_rows - 1) // job.tile_rows)
         _attend_tile(job, head, first_row, first, count, scratch)
         query += count
+
+
+# `starts` holds each span's first row, then the number of rows. An item is one of the `parts` of a
+# span's state. `operands` holds an address and a stride for each of the step's four row arguments.
+RECURRENCE = _record("starts masks slots states slot_stride parts part_bytes step operands")
+
+
+@_driver(RECURRENCE, _INT, _INT)
+def recur(job: Any, item: int, scratch: int) -> None:
+    """Certain rows step the state in place. Each other node leaves its own part in `scratch`."""
+    span, part = divmod(item, job.parts)
+    first, stop = pointer(job.starts, np.int64)[span], pointer(job.starts, np.int64)[span + 1]
+    slot, operands = pointer(job.slots, np.int64)[first], pointer(job.operands, np.int64)
+    state = job.states + slot * job.slot_stride + part * job.part_bytes
+    for row in range(first, stop):
+        source = target = state
+        mask = pointer(job.masks, np.int64)[row]
+        if mask > 1:
+            node = _bit_length(mask) - 1
+            parent = _bit_length(mask - (1 << node)) - 1
+            source = scratch + parent * job.part_bytes if parent else state
+            target = scratch + node * job.part_bytes
+        arguments = (
+            source,
+            target,
+            part,
+            operands[0] + row * operands[1],
+            operands[2] + row * operands[3],
+            operands[4] + row * operands[5],
+            operands[6] + row * operands[7],
+        )
+        call(job.step, arguments)
+
+
+@_driver(_FLOATS, _FLOATS, _FLOATS, _INT, _FLOATS)
+def delta_gates(gates: Any, decay_logs: Any, decay_biases: Any, heads: int, out: Any) -> None:
+    """Each head's decay, then each head's strength of writing."""
+    for head in range(heads):
+        softplus = np.logaddexp(np.float32(0), gates[head] + decay_biases[head])
+        fading = np.exp(decay_logs[head]) * softplus
+        out[head] = 0 if fading > _FORGOTTEN else np.exp(-fading)
+        out[heads + head] = 1 / (1 + np.exp(-gates[heads + head]))
 
 
 @_driver(_INTS, _FLOATS, _INT, _FLOATS)

@@ -21,10 +21,12 @@ class BatchBuffers:
     """The batch, at addresses that stay the same from step to step."""
 
     def __init__(self, limits: Limits) -> None:
-        self.counts = np.zeros(3, np.int64)
-        self.rows, self.output_count, self.run_count = (
-            self.counts.ctypes.data + 8 * index for index in range(3)
+        self.counts = np.zeros(4, np.int64)
+        self.rows, self.output_count, self.run_count, self.span_count = (
+            self.counts.ctypes.data + 8 * index for index in range(4)
         )
+        self.starts = np.zeros(limits.rows + 1, np.int64)
+        self.recordable = limits.rows  # only certain rows may come after this many
         self.fields = np.zeros((Batch.FIELDS, limits.rows), np.int64)
         self.outputs = np.zeros(limits.rows, np.int64)
         self.runs = np.zeros((limits.rows, 2), np.int64)
@@ -39,7 +41,10 @@ class BatchBuffers:
             for start, stop in zip(batch.starts, batch.starts[1:], strict=False)
             for row in range(start, stop, _RUN_ROWS)
         ]
-        self.counts[:] = batch.rows, len(batch.outputs), len(runs)
+        self.counts[:] = batch.rows, len(batch.outputs), len(runs), len(batch.spans)
+        if batch.rows > self.recordable:
+            assert batch.row_fields[Batch.MASK, self.recordable :].max() <= 1
+        self.starts[: len(batch.starts)] = batch.starts
         self.fields[:, : batch.rows] = batch.row_fields
         self.outputs[: len(batch.outputs)] = batch.outputs
         self.runs[: len(runs)] = runs

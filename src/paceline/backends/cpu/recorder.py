@@ -1,5 +1,6 @@
 """The operations, which here record kernel calls instead of making them."""
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.backends.base import Limits, Norm
-from paceline.backends.batch import PAGE_SIZE, Batch
+from paceline.backends.base import L2_EPS, DeltaRule, Limits, Norm
+from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE, Batch
 from paceline.backends.cpu import drivers
 from paceline.backends.cpu.compiler import Compiler, Generator
-from paceline.backends.cpu.kernels import attention, inputs, matmul, rows
+from paceline.backends.cpu.kernels import attention, inputs, matmul, recurrence, rows
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.backends.cpu.packing import PackedMatrix
 from paceline.backends.cpu.program import Activations, BatchBuffers
@@ -21,6 +22,7 @@ from paceline.backends.cpu.team import Argument, Call, Stage
 # A tensor stands for its item's row, a float for its bits, and None for the address 0.
 Given = Tensor | Argument | int | float | None
 _ITEM = Argument(0, per_item=1)
+_CONV_CHANNELS = 512  # the most in one part of a convolution's state
 
 
 def _bits(number: float) -> int:
@@ -56,6 +58,7 @@ class Recorder:
         self.score_stride = 4 * (limits.tokens + -limits.tokens % (2 * PAGE_SIZE) + PAGE_SIZE)
         size = compiler.isa.query_rows * (self.score_stride + 4 * 256) + 64
         self.scratch = Argument(self._address(aligned_bytes(threads * size, huge=False)), 0, size)
+        self.node_scratches: dict[int, Argument] = {}  # of recurrences, by a thread's bytes
 
     def embed(self, table: Tensor, scale: float = 1.0) -> Tensor:
         out = self.activations.new(self.batch.rows, table.shape[1])
@@ -63,10 +66,12 @@ class Recorder:
         token = self.batch.field(Batch.TOKEN)
         return self._each_row(out, kernel, self._address(table), token, float(scale), out)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = self._like(x)
-        kernel = self.compiler.address(rows.rms_norm, width=x.shape[1])
-        return self._each_row(out, kernel, x, *self._norm(norm), out)
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        out, width = self._like(x), len(norm.weight)
+        kernel = self.compiler.address(
+            rows.rms_norm, width=width, runs=x.shape[1] // width, adds=residual is not None
+        )
+        return self._each_row(out, kernel, x, *self._norm(norm), residual, out)
 
     def linear(
         self,
@@ -87,8 +92,8 @@ class Recorder:
         job = self._job(
             drivers.MATMUL,
             rows=count,
-            tiles=self._tiles(matmul.tile, layout.isa.tile_rows, layout=layout),
-            tile_rows=layout.isa.tile_rows,
+            tiles=self._tiles(matmul.tile, layout.tile_rows, layout=layout),
+            tile_rows=layout.tile_rows,
             stripes=stripes,
             stripe_bytes=weight.data.strides[0],
             blocks=blocks,
@@ -111,6 +116,7 @@ class Recorder:
             Argument(out.data_ptr(), step),
             self.zeros if bias is None else Argument(self._address(bias), step),
             self.zeros if residual is None else Argument(residual.data_ptr(), step),
+            Argument(self._address(weight.factors), weight.factors.strides[0]),
         )
         return out
 
@@ -118,6 +124,18 @@ class Recorder:
         out = self._like(gate)
         kernel = self.compiler.address(rows.swiglu, width=gate.shape[1])
         return self._each_row(out, kernel, gate, up, out)
+
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
+        out = self._like(x)
+        kernel = self.compiler.address(rows.sigmoid_gate, width=x.shape[1])
+        return self._each_row(out, kernel, gate, x, out)
+
+    def unzip(self, x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        half = x.shape[1] // 2
+        results = self._like(x, half), self._like(x, half)
+        kernel = self.compiler.address(rows.unzip, width=width, runs=half // width)
+        self._each_row(x, kernel, x, *results)
+        return results
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.shape[1] for part in parts]
@@ -148,7 +166,9 @@ class Recorder:
         sliding: bool = False,
     ) -> None:
         heads, head_dim = cache.shape[1], cache.shape[-1]
-        kernel = self.compiler.address(attention.write_cache, heads=heads, head_dim=head_dim)
+        kernel = self.compiler.address(
+            attention.write_cache, heads=heads, head_dim=head_dim, half=rotary.shape[1] // 2
+        )
         slot = self.batch.field(Batch.WINDOW_SLOT if sliding else Batch.SLOT)
         where = slot, self._address(cache), _stride(cache)
         self._each_row(keys, kernel, keys, values, *self._norm(norm), rotary, *where)
@@ -194,7 +214,9 @@ class Recorder:
             out=out.data_ptr(),
             out_stride=_stride(out),
             score_stride=self.score_stride,
-            prepare_query=self.compiler.address(attention.prepare_query, head_dim=head_dim),
+            prepare_query=self.compiler.address(
+                attention.prepare_query, head_dim=head_dim, half=rotary.shape[1] // 2
+            ),
             softmax=self.compiler.address(attention.softmax),
             score_tiles=self._tiles(attention.score_tile, tile_rows, head_dim=head_dim),
             mix_tiles=self._tiles(attention.mix_tile, tile_rows, head_dim=head_dim),
@@ -202,6 +224,44 @@ class Recorder:
         count = self.batch.run_count
         self._stage(count, parts, drivers.attend.address, job, _ITEM, self.scratch)
         return out
+
+    def causal_conv(self, x: Tensor, kernel: Tensor, history: Tensor) -> Tensor:
+        width, taps = kernel.shape
+        channels = math.gcd(width, _CONV_CHANNELS)
+        by_part = kernel.view(-1, channels, taps).transpose(1, 2).contiguous()
+        step = self.compiler.address(recurrence.conv_step, channels=channels, taps=taps)
+        out = self._like(x)
+        self._recur(step, history, width // channels, out, x, self._address(by_part), None)
+        return out
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, memory: Tensor) -> Tensor:
+        _, heads, key_dim, value_dim = memory.shape
+        width = heads * value_dim
+        unit_length = Norm(torch.full((key_dim,), key_dim**-0.5), L2_EPS / key_dim)
+        both, factors = self.rms_norm(x[:, :-width], unit_length), self._like(gates)
+        weights = self._address(rule.decay_logs), self._address(rule.decay_biases)
+        self._each_row(gates, drivers.delta_gates.address, gates, *weights, heads, factors)
+        # Four vectors are enough independent sums, and leave room in the registers.
+        columns = math.gcd(value_dim, 4 * self.compiler.isa.lanes)
+        step = self.compiler.address(
+            recurrence.delta_step,
+            key_heads=rule.key_heads,
+            heads=heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            columns=columns,
+        )
+        out = self._like(x, width)
+        self._recur(step, memory, width // columns, out, both, x[:, -width:], factors)
+        return out
+
+    def record(self, parts: Sequence[Tensor], table: Tensor) -> None:
+        self.batch.recordable = min(self.batch.recordable, len(table))
+        address, mask = self._address(table), self.batch.field(Batch.MASK)
+        for part in parts:
+            kernel = self.compiler.address(rows.record, width=part.shape[1])
+            self._each_row(part, kernel, part, mask, Argument(address, _stride(table)))
+            address += part.shape[1] * part.itemsize
 
     def dynamic_conv(
         self, x: Tensor, base: Tensor, dynamic: Tensor, residual: Tensor | None = None
@@ -286,6 +346,27 @@ class Recorder:
         call = Call(kernel, [_argument(argument) for argument in arguments])
         self.stages.append(Stage(count, factor, [call]))
         self.open_count = None
+
+    def _recur(self, step: int, states: Tensor, parts: int, *operands: Given) -> None:
+        part_bytes = math.prod(states.shape[1:]) * states.itemsize // parts
+        job = self._job(
+            drivers.RECURRENCE,
+            starts=self.batch.starts.ctypes.data,
+            masks=self.batch.field(Batch.MASK).first,
+            slots=self.batch.field(Batch.STATE).first,
+            states=self._address(states),
+            slot_stride=_stride(states),
+            parts=parts,
+            part_bytes=part_bytes,
+            step=step,
+            operands=self._address(np.array([_argument(each)[:2] for each in operands], np.int64)),
+        )
+        size = MAX_TREE_NODES * part_bytes
+        if size not in self.node_scratches:
+            room = self._address(aligned_bytes(self.threads * size, huge=False))
+            self.node_scratches[size] = Argument(room, per_thread=size)
+        scratch = self.node_scratches[size]
+        self._stage(self.batch.span_count, parts, drivers.recur.address, job, _ITEM, scratch)
 
     def _across_rows(self, rows_of: Tensor, kernel: int, *arguments: Given) -> None:
         """A call for each row that reads other rows too, and so needs a stage to itself."""

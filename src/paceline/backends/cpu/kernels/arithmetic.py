@@ -44,6 +44,10 @@ def exp(x: Value) -> Value:
     return series * ((power + 127) << 23).view(x.type)
 
 
+def times_sigmoid(x: Value, gate: Value) -> Value:
+    return x / (exp(gate * -1.0) + 1.0)
+
+
 def from_bfloat16(bits: Value) -> Value:
     return (bits.convert("zext", I32) << 16).view(bits.of(F32))
 

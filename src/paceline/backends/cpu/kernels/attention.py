@@ -27,17 +27,18 @@ _PAGES_AHEAD = 2
 
 
 def _rotated_head(
-    e: Emitter, x: Value, norm: Value, eps: Value, rotary: Value, head_dim: int
+    e: Emitter, x: Value, norm: Value, eps: Value, rotary: Value, head_dim: int, half: int
 ) -> Value:
-    """`norm` is the address of the norm's weight, or 0 for none."""
+    """`norm` is the address of the norm's weight, or 0 for none. `half` pairs are rotated."""
     head = Variable(e.load(x, F32, head_dim))
     with e.when(norm > 0):
         spread = ((head.value * head.value).total() / head_dim + eps.as_float()).unary("sqrt")
         head.value = head.value / spread * e.load(norm, F32, head_dim)
-    half = head_dim // 2
-    first, second = head.value.pick(range(half)), head.value.pick(range(half, head_dim))
+    first, second = head.value.pick(range(half)), head.value.pick(range(half, 2 * half))
     cos, sin = e.load(rotary, F32, half), e.load(rotary + 4 * half, F32, half)
-    return (first * cos - second * sin).pick(range(head_dim), second * cos + first * sin)
+    lanes = [min(lane, 2 * half - 1) for lane in range(head_dim)]
+    turned = (first * cos - second * sin).pick(lanes, second * cos + first * sin)
+    return turned.pick([*range(2 * half), *range(head_dim + 2 * half, 2 * head_dim)], head.value)
 
 
 def write_cache(
@@ -53,6 +54,7 @@ def write_cache(
     *,
     heads: int,
     head_dim: int,
+    half: int,
 ) -> None:
     """Stores one row."""
     slot = e.load(slot_field, I64)
@@ -64,7 +66,7 @@ def write_cache(
     with e.loop(0, heads) as head:
         at, stored = head * (4 * head_dim), page + head * (2 * size)
         e.prefetch(stored + 2 * size, size, "write")
-        key = to_float16(_rotated_head(e, keys + at, norm, eps, rotary, head_dim))
+        key = to_float16(_rotated_head(e, keys + at, norm, eps, rotary, head_dim, half))
         for dimension in range(head_dim):
             e.store(stored + column * 2 + 2 * PAGE_SIZE * dimension, key.lane(dimension))
         value = to_float16(e.load(values + at, F32, head_dim))
@@ -72,9 +74,17 @@ def write_cache(
 
 
 def prepare_query(
-    e: Emitter, query: Value, norm: Value, eps: Value, rotary: Value, out: Value, *, head_dim: int
+    e: Emitter,
+    query: Value,
+    norm: Value,
+    eps: Value,
+    rotary: Value,
+    out: Value,
+    *,
+    head_dim: int,
+    half: int,
 ) -> None:
-    e.store(out, _rotated_head(e, query, norm, eps, rotary, head_dim) * head_dim**-0.5)
+    e.store(out, _rotated_head(e, query, norm, eps, rotary, head_dim, half) * head_dim**-0.5)
 
 
 def _page(e: Emitter, cache: Value, page_stride: Value, table: Value, index: Value) -> Value:

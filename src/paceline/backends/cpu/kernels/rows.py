@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from paceline.backends.cpu.kernels.arithmetic import exp, fma, load_floats
+from paceline.backends.cpu.kernels.arithmetic import exp, fma, load_floats, times_sigmoid
 from paceline.backends.cpu.kernels.emitter import F32, I64, Emitter, Value, Variable, vector
 
 
@@ -44,13 +44,40 @@ def gather(e: Emitter, x: Value, stride: Value, row: Value, out: Value, *, width
     copy(e, x + e.load(row, I64) * stride, out, width=width)
 
 
-def rms_norm(e: Emitter, x: Value, weight: Value, eps: Value, out: Value, *, width: int) -> None:
-    e.prefetch_row(x, 4 * width)
+def unzip(e: Emitter, x: Value, first: Value, second: Value, *, width: int, runs: int) -> None:
+    with e.loop(0, runs) as run:
+        at = run * (4 * width)
+        copy(e, x + at * 2, first + at, width=width)
+        copy(e, x + at * 2 + 4 * width, second + at, width=width)
+
+
+def record(e: Emitter, x: Value, mask: Value, out: Value, *, width: int) -> None:
+    with e.when(e.load(mask, I64) > 1):
+        copy(e, x, out, width=width)
+
+
+def rms_norm(
+    e: Emitter,
+    x: Value,
+    weight: Value,
+    eps: Value,
+    residual: Value,
+    out: Value,
+    *,
+    width: int,
+    runs: int,
+    adds: bool,
+) -> None:
+    e.prefetch_row(x, 4 * width * runs)
     e.prefetch_row(weight, 4 * width)
-    squares = _dot(e, width, lambda index, lanes: (_floats(x, index, lanes),) * 2)
-    factor = squares.like(1.0) / (squares / width + eps.as_float()).unary("sqrt")
-    for index, lanes in e.chunks(width):
-        e.store(out + index * 4, _floats(x, index, lanes) * factor * _floats(weight, index, lanes))
+    with e.loop(0, width * runs, width) as start:
+        squares = _dot(e, width, lambda index, lanes: (_floats(x, start + index, lanes),) * 2)
+        factor = squares.like(1.0) / (squares / width + eps.as_float()).unary("sqrt")
+        for index, lanes in e.chunks(width):
+            result = _floats(x, start + index, lanes) * factor * _floats(weight, index, lanes)
+            if adds:
+                result += _floats(residual, start + index, lanes)
+            e.store(out + (start + index) * 4, result)
 
 
 def swiglu(e: Emitter, gate: Value, up: Value, out: Value, *, width: int) -> None:
@@ -58,7 +85,13 @@ def swiglu(e: Emitter, gate: Value, up: Value, out: Value, *, width: int) -> Non
     e.prefetch_row(up, 4 * width)
     for index, lanes in e.chunks(width):
         x = _floats(gate, index, lanes)
-        e.store(out + index * 4, x / (exp(x * -1.0) + 1.0) * _floats(up, index, lanes))
+        e.store(out + index * 4, times_sigmoid(x, x) * _floats(up, index, lanes))
+
+
+def sigmoid_gate(e: Emitter, gate: Value, x: Value, out: Value, *, width: int) -> None:
+    for index, lanes in e.chunks(width):
+        gated = times_sigmoid(_floats(x, index, lanes), _floats(gate, index, lanes))
+        e.store(out + index * 4, gated)
 
 
 def soft_cap(
