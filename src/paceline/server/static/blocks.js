@@ -5,7 +5,7 @@ import { parseInline } from "./inline.js";
 import { node } from "./nodes.js";
 import { Sourced } from "./sourced.js";
 
-const FENCE = /^(\s*)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
+const FENCE = /^(\s*)(`{3,}(?=[^`]*$)|~{3,})/;
 const HEADING = /^ {0,3}(#{1,6})\s+/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
@@ -51,7 +51,8 @@ function startsBlock(lines, at) {
 function readCode(lines, at) {
   const match = FENCE.exec(lines[at].text);
   if (!match) return null;
-  const [, indent, fence, language] = match;
+  const [opening, indent, fence] = match;
+  const language = lines[at].text.slice(opening.length).trim();
   const closing = new RegExp(`^\\s{0,${indent.length + 3}}${fence[0]}{${fence.length},}\\s*$`);
   const end = skip(lines, at + 1, (line) => !closing.test(line.text));
   // An element for each line lets the browser lay out only the last one as the block grows.
