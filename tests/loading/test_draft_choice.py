@@ -7,6 +7,7 @@ from huggingface_hub import constants
 from paceline import PacelineError, machine
 from paceline.checkpoint import hub
 from paceline.errors import CheckpointError, DraftError, OptionError
+from paceline.loading import draft_choice
 from paceline.loading.known_pairs import known_draft
 from paceline.loading.memory import WORKING_BYTES
 from support.engines import load
@@ -89,6 +90,56 @@ def test_a_model_is_known_by_its_hub_id_or_its_folders_name(tmp_path):
     assert known_draft(tmp_path / "qwen3-4b") == DRAFT
     assert known_draft(tmp_path / "Qwen3-4B-Base") is None
     assert known_draft(tmp_path / "models--someone--Qwen3-4B/snapshots/main") is None
+
+
+@pytest.mark.parametrize(
+    ("path", "draft"),
+    [
+        ("models--Qwen--Qwen3.8-27B/snapshots/0", "z-lab/Qwen3.8-27B-DFlash2"),
+        ("models--Qwen--Qwen3.8-27B-FP8/snapshots/0", "z-lab/Qwen3.8-27B-DFlash2"),
+        ("models--nvidia--Qwen3.8-27B-NVFP4/snapshots/0", "z-lab/Qwen3.8-27B-DFlash2"),
+        ("Qwen3.8-27B-NVFP4-BF16-LMHead", "z-lab/Qwen3.8-27B-DFlash2"),
+        ("models--meta-models--Muse-Glimmer-30B/snapshots/0", "z-lab/Muse-Glimmer-30B-DFlash2"),
+        ("Qwen_Qwen3-4B-Q4_0.gguf", DRAFT),
+        ("qwen3-4b.f16.gguf", DRAFT),
+        ("models--someone--Qwen3-4B-GGUF/snapshots/0/model.gguf", DRAFT),
+        ("models--someone--Qwen3.8-27B-Tuned-NVFP4/snapshots/0", None),
+        ("Qwen3-4B/other.gguf", None),
+    ],
+)
+def test_an_export_takes_the_draft_of_its_original(tmp_path, path, draft):
+    assert known_draft(tmp_path / path) == draft
+
+
+def test_a_gguf_file_is_known_through_a_link_or_by_the_source_that_it_names(tmp_path):
+    (tmp_path / "blob").touch()
+    (tmp_path / "Qwen3-4B-Q8_0.gguf").symlink_to("blob")
+    assert known_draft(tmp_path / "Qwen3-4B-Q8_0.gguf") == DRAFT
+    assert known_draft(tmp_path / "blob") is None
+    assert known_draft(tmp_path / "blob", ["Unknown", "QWEN3-4B"]) == DRAFT
+
+
+def test_the_draft_in_the_package_goes_by_a_short_name(
+    tmp_path, in_hub, tiny_target, tiny_draft, smollm, caplog, monkeypatch
+):
+    in_hub(smollm, tiny_target)
+    monkeypatch.setattr(draft_choice, "built_in_folder", lambda: tiny_draft)
+    assert load(smollm, "auto").description.draft == "built-in (DFlash2) + lookup"
+    assert caplog.messages == ["Draft: built-in + lookup."]
+    assert load(tiny_target, "built-in").generate([1], greedy())[0].stats.drafted > 0
+    monkeypatch.setattr(draft_choice, "built_in_folder", lambda: tmp_path / "absent")
+    assert load(smollm, "auto").description.draft == "lookup"
+    assert "built-in is unusable" in caplog.messages[-1]
+
+
+def test_a_draft_that_does_not_fit_is_refused_before_its_weights_are_fetched(
+    tmp_path, tiny_target, monkeypatch
+):
+    wide = make_draft(tmp_path / "wide", tiny_target, hidden_size=96)
+    monkeypatch.setattr(hub, "download_small_files", lambda name, revision: wide)
+    monkeypatch.setattr(hub, "download_weights", lambda *_: pytest.fail("fetched"))
+    with pytest.raises(DraftError, match="hidden_size"):
+        load(tiny_target, "someone/wide")
 
 
 def test_a_named_draft_that_cannot_be_used_is_an_error(tmp_path, tiny_target, target_copy):

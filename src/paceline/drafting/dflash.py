@@ -1,6 +1,7 @@
 """Drafts with DFlash: one pass scores a whole block, and every later question is a look-up."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from paceline.backends.base import Backend, Limits, Ops
 from paceline.backends.batch import Batch, Span
+from paceline.backends.reference import ReferenceOps
 from paceline.drafting.base import FiniteCheck, Guesses
 from paceline.drafting.tree import Node, Subject
 from paceline.models.cache import Cache
@@ -37,9 +39,18 @@ class DFlashDrafter:
         self.tap_layers = model.config.target_layer_ids
         self.finite = FiniteCheck(name)
         self.blocks: dict[Subject, _Block] = {}
-        self.program = backend.compile(
-            lambda ops: model.lattice(ops, model(ops, embedding, cache.layers), head), limits
-        )
+        # `Ops.predecessors` takes the anchor's row to guess nothing. Where it does guess, the
+        # selector's last step follows the program.
+        self.late_selector = model.candidate_selector if model.config.sample_from_anchor else None
+
+        def graph(ops: Ops) -> Sequence[Tensor]:
+            hidden = model(ops, embedding, cache.layers)
+            if self.late_selector:
+                gate = self.late_selector.hidden_projection(ops, hidden)
+                return *model.candidates(ops, hidden, head), gate
+            return model.lattice(ops, hidden, head)
+
+        self.program = backend.compile(graph, limits)
 
     def write_context(self, ops: Ops, taps: Sequence[Tensor]) -> None:
         """Part of every step of the target, so the context is whole even while drafting pauses."""
@@ -47,7 +58,7 @@ class DFlashDrafter:
 
     def rows_needed(self, node: Node) -> int | None:
         if node.parent is None:
-            return 1 + min(self.depth, node.subject.room)
+            return len(self._block_tokens(node.subject))
         return None if self._row(node) is None else 0
 
     def guess(self, nodes: Sequence[Node]) -> list[Guesses | None]:
@@ -63,13 +74,30 @@ class DFlashDrafter:
     def forget(self, subject: Subject) -> None:
         self.blocks.pop(subject, None)
 
+    def _block_tokens(self, subject: Subject) -> list[int]:
+        config = self.model.config
+        rows = config.first_guessing_row + min(self.depth, subject.room)
+        return [subject.tokens[-1], *[config.mask_token_id] * (rows - 1)]
+
+    def _span(self, subject: Subject) -> Span:
+        span = Span.block(subject.place, len(subject.tokens) - 1, self._block_tokens(subject))
+        return replace(span, outputs=range(self.model.config.first_guessing_row, len(span.tokens)))
+
+    def _lattice(self, batch: Batch) -> Sequence[Tensor]:
+        if not self.late_selector:
+            return self.program(batch)
+        candidates, unary, gate = self.program(batch)
+        predecessors = candidates.roll(1, dims=0)
+        for span, start in zip(batch.spans, batch.starts, strict=False):
+            predecessors[start] = span.tokens[0]
+        ops = ReferenceOps(batch, candidates.device)
+        return candidates, self.late_selector.link(ops, gate, unary, predecessors, candidates)
+
     def _run(self, subjects: Sequence[Subject]) -> None:
-        spans = []
-        for subject in subjects:
-            masks = [self.model.config.mask_token_id] * min(self.depth, subject.room)
-            anchor = len(subject.tokens) - 1
-            spans.append(Span.block(subject.place, anchor, [subject.tokens[anchor], *masks]))
-        candidates, scores = (part.numpy(force=True).copy() for part in self.program(Batch(spans)))
+        spans = [self._span(subject) for subject in subjects]
+        candidates, scores = (part.numpy(force=True).copy() for part in self._lattice(Batch(spans)))
+        if self.model.head_tokens is not None:
+            candidates = self.model.head_tokens[candidates]
         scores = scores.reshape(len(candidates), -1, candidates.shape[1])
         first = 0
         for subject, span in zip(subjects, spans, strict=True):

@@ -1,13 +1,13 @@
 """Settles which draft runs. One that the user named must work; one that "auto" found may not."""
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import DraftError, OptionError, PacelineError
 from paceline.loading.drafts import DFlashDraft, Draft, Setting, SmallModelDraft
-from paceline.loading.known_pairs import known_draft
-from paceline.models.dflash_config import is_dflash
+from paceline.loading.known_pairs import BUILT_IN, built_in_folder, known_draft
+from paceline.models.dflash_config import DFlashConfig, is_dflash
 
 logger = logging.getLogger("paceline")
 
@@ -41,7 +41,14 @@ def _with_lookup(draft: Draft | None, setting: Setting) -> DraftChoice:
 
 
 def _open(name: str, setting: Setting) -> Draft:
-    checkpoint = Checkpoint.open(name, setting.config.revision)
+    def check_config(config: dict[str, Any], source: str) -> None:
+        if is_dflash(config):
+            DFlashConfig.parse(config, source, setting.target.model.config)
+
+    if name == BUILT_IN:
+        checkpoint = Checkpoint(name, built_in_folder())
+    else:
+        checkpoint = Checkpoint.open(name, setting.config.revision, check_config=check_config)
     method = "dflash" if is_dflash(checkpoint.config) else "draft_model"
     if setting.config.method not in (None, method):
         raise DraftError(
@@ -53,7 +60,7 @@ def _open(name: str, setting: Setting) -> Draft:
 
 def _automatic(setting: Setting, spare_bytes: int) -> DraftChoice:
     target, config = setting.target.checkpoint, setting.config
-    name, alone = known_draft(target.folder), _with_lookup(None, setting)
+    name, alone = known_draft(target.path, target.origins), _with_lookup(None, setting)
     if name is None:
         if config.method or (config.fixed and not alone.lookup):
             raise DraftError(f"No draft is known for {target.name}. Name one with `draft`.")
@@ -61,7 +68,8 @@ def _automatic(setting: Setting, spare_bytes: int) -> DraftChoice:
         return alone
     lookup = " + lookup" if config.lookup and not config.fixed else ""
     try:
-        download = "" if Checkpoint.is_local(name, config.revision) else f". Downloading {name}"
+        at_hand = name == BUILT_IN or Checkpoint.is_local(name, config.revision)
+        download = "" if at_hand else f". Downloading {name}"
         logger.info("Draft: %s%s%s.", name, lookup, download)
         draft = _open(name, setting)
         if draft.device_bytes() > spare_bytes:

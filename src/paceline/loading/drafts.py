@@ -1,38 +1,30 @@
 """Each kind of draft: whether it fits the target, what it takes, and how it is put to work."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
-
 from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import MAX_TREE_NODES
-from paceline.checkpoint.formats import BLOCK, Quantization
-from paceline.checkpoint.matrix import MatrixSource
+from paceline.checkpoint.formats import BLOCK, Quantization, bytes_per_weight
 from paceline.checkpoint.source import Checkpoint
 from paceline.drafting.base import Drafter
 from paceline.drafting.dflash import DFlashDrafter
 from paceline.drafting.small_model import SmallModelDrafter
 from paceline.engine.target import TapReader
 from paceline.errors import DraftError
+from paceline.loading.draft_heads import COMPACT, HeadPlan, borrowed_head, own_head
 from paceline.loading.options import SpeculativeConfig
 from paceline.models.cache import Cache
-from paceline.models.config import LayerConfig
+from paceline.models.config import DecoderConfig, LayerConfig
 from paceline.models.decoder import Decoder
 from paceline.models.decoder_weights import decoder_weights
 from paceline.models.dflash import DFlash
 from paceline.models.dflash_weights import dflash_weights
-from paceline.models.head import CandidateHead
 from paceline.models.weights import HEAD, Weights
 from paceline.text.tokenizer import Tokenizer
 
 DEFAULT_WIDTH = 4  # of a fixed chain, for a draft that has no block
-_COMPACT: Quantization = "q4_0"
-# Where even a compact head is this share of the target, a draft keeps to the first quarter of the
-# vocabulary: BPE numbers tokens by frequency. Larger vocabularies mix languages, and do not.
-_COSTLY_HEAD, _ORDERED_VOCABULARIES = 0.05, range(16_384, 65_537)
 
 
 class Built(NamedTuple):
@@ -68,71 +60,60 @@ def _quantizable(weights: Weights[Decoder] | Weights[DFlash]) -> bool:
     return all(source.shape[1] % BLOCK == 0 for source in weights.matrices.values())
 
 
-def _exact_rows(weights: Weights[Decoder], backend: Backend) -> Tensor:
-    """The head as the checkpoint has it, which is the embedding where the two are tied."""
-    [name] = weights.matrices[HEAD].names
-    if name != HEAD:
-        return weights.model.embedding
-    return weights.checkpoint.tensor(name).to(backend.device)
+def _set_format(
+    weights: Weights[Decoder] | Weights[DFlash], quantization: Quantization | None, setting: Setting
+) -> None:
+    """A matrix that is stored quantized is rounded again only if that makes it smaller."""
+    weights.set_format(quantization, setting.config.bf16_emulation, requantize=True)
+    for name, source in weights.matrices.items():
+        stored = bytes_per_weight(source.dtype, source.stored_format)
+        if stored <= bytes_per_weight(source.dtype, source.format):
+            weights.matrices[name] = replace(source, quantization=None)
 
 
-def _exact_rows_bytes(weights: Weights[Decoder], backend: Backend) -> int:
-    """Nothing where they are the embedding, or are read in place from the file."""
-    head = weights.matrices[HEAD]
-    if head.names != (HEAD,) or backend.device.type == "cpu":
-        return 0
-    return math.prod(head.shape) * head.dtype.itemsize
-
-
-def _compact_head(setting: Setting) -> MatrixSource | None:
-    """A cheaper copy of the target's head to shortlist with, if there can be one."""
-    head, backend = setting.target.matrices[HEAD], setting.backend
-    vocabulary, width = head.shape
-    if setting.config.fixed or width % BLOCK:
-        return None
-    compact = replace(head, quantization=_COMPACT)
-    costly = backend.matrix_bytes(compact) > _COSTLY_HEAD * setting.target.device_bytes(backend)
-    if costly and vocabulary in _ORDERED_VOCABULARIES:
-        return replace(compact, height=vocabulary // 4)
-    return None if compact == head else compact
+def _check_layers(config: DecoderConfig, name: str) -> None:
+    """Refuse one whose cache is not simply every layer's keys for every token."""
+    if config.is_recurrent or any(config.windows):
+        raise DraftError(
+            f"{name} has {'recurrent' if config.is_recurrent else 'sliding'} layers, and a small "
+            "model can draft only if all its layers are full attention. Use a DFlash draft, or "
+            "draft='lookup'."
+        )
 
 
 class DFlashDraft:
     def __init__(self, checkpoint: Checkpoint, setting: Setting) -> None:
         self.setting, self.name = setting, checkpoint.name
-        target_head, fixed = setting.target.matrices[HEAD], setting.config.fixed
-        self.weights = dflash_weights(checkpoint, setting.target.model.config)
+        target, backend, fixed = setting.target, setting.backend, setting.config.fixed
+        self.weights = dflash_weights(checkpoint, target.model.config)
         # A fixed chain is the published algorithm. The planner's draft need only be near it.
-        quantization = target_head.quantization
-        if not fixed and setting.backend.device.type == "cpu":
+        quantization = target.matrices[HEAD].quantization
+        packed_target = any(source.stored_format for source in target.matrices.values())
+        if not fixed and (backend.device.type == "cpu" or packed_target):
             quantization = "q8_0" if _quantizable(self.weights) else None
-        self.weights.set_format(quantization, setting.config.bf16_emulation)
-        self.compact_head = _compact_head(setting)
+        _set_format(self.weights, quantization, setting)
+        owner = self.weights if HEAD in self.weights.matrices else target
+        if fixed:
+            self.head = HeadPlan(owner)
+        else:
+            self.head = borrowed_head(target, backend) if owner is target else own_head(owner)
 
         config = self.weights.model.config
         self.config: LayerConfig = config
         self.kind = "DFlash2" if config.is_dflash2 else "DFlash"
-        self.width = setting.config.num_speculative_tokens or config.block_size - 1
-        self.width = min(self.width, MAX_TREE_NODES - 1)
+        whole_block = config.block_size - config.first_guessing_row
+        self.width = min(setting.config.num_speculative_tokens or whole_block, MAX_TREE_NODES - 1)
         self.matrices = len(self.weights.matrices)
 
     def device_bytes(self) -> int:
         backend = self.setting.backend
-        total = self.weights.device_bytes(backend)
-        if self.compact_head:
-            total += backend.matrix_bytes(self.compact_head)
-            total += _exact_rows_bytes(self.setting.target, backend)
-        return total
+        return self.weights.device_bytes(backend) + self.head.extra_bytes(backend)
 
     def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built:
         target, backend = self.setting.target, self.setting.backend
         model = self.weights.load(backend, on_matrix)
-        head = CandidateHead(target.model.lm_head.weight)
-        if self.compact_head:
-            head = CandidateHead(
-                backend.load_matrix(self.compact_head), _exact_rows(target, backend)
-            )
-        embedding = target.model.embedding
+        embedding = model.embed_tokens.weight if model.embed_tokens else target.model.embedding
+        head = self.head.build(backend)
         drafter = DFlashDrafter(
             self.name, model, embedding, head, backend, cache, limits, self.width
         )
@@ -146,30 +127,24 @@ class SmallModelDraft:
         self.setting, self.name = setting, checkpoint.name
         self.weights = decoder_weights(checkpoint)
         self.config: LayerConfig = self.weights.model.config
+        _check_layers(self.weights.model.config, self.name)
         self._check_vocabulary(Tokenizer(checkpoint))
-        quantization = setting.target.matrices[HEAD].quantization
-        self.compact = not setting.config.fixed and _quantizable(self.weights)
-        if self.compact:
-            quantization = _COMPACT
-        self.weights.set_format(quantization, setting.config.bf16_emulation)
-        if self.compact:
-            self.weights.matrices[HEAD] = replace(
-                self.weights.matrices[HEAD], quantization=_COMPACT
-            )
+        compact = not setting.config.fixed and _quantizable(self.weights)
+        quantization = COMPACT if compact else setting.target.matrices[HEAD].quantization
+        _set_format(self.weights, quantization, setting)
+        self.head = own_head(self.weights) if compact else None
         self.width = setting.config.num_speculative_tokens or DEFAULT_WIDTH
         self.matrices = len(self.weights.matrices)
 
     def device_bytes(self) -> int:
         backend = self.setting.backend
-        exact_rows = _exact_rows_bytes(self.weights, backend) if self.compact else 0
-        return self.weights.device_bytes(backend) + exact_rows
+        for_head = self.head.extra_bytes(backend) if self.head else 0
+        return self.weights.device_bytes(backend) + for_head
 
     def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built:
         backend, vocabulary = self.setting.backend, self.setting.target.model.config.vocab_size
         model = self.weights.load(backend, on_matrix)
-        head = None
-        if self.compact:
-            head = CandidateHead(model.lm_head.weight, _exact_rows(self.weights, backend))
+        head = self.head.build(backend) if self.head else None
         return Built(SmallModelDrafter(self.name, model, head, backend, cache, limits, vocabulary))
 
     def _check_vocabulary(self, tokenizer: Tokenizer) -> None:

@@ -2,19 +2,20 @@
 
 The draft's cache holds a context: keys and values made from the target's tapped layers. A block is
 the newest token (the anchor) followed by masks; row i of it guesses the token at its own position.
-The draft has no embedding or head of its own, and is lent the target's.
+Unless its checkpoint has an embedding or a head of its own, the draft is lent the target's.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from paceline.backends.base import Ops
 from paceline.models.dflash_config import DFlashConfig
 from paceline.models.head import CandidateHead
-from paceline.models.layers import MLP, Attention, Linear, RMSNorm, Rotary, Table
+from paceline.models.layers import MLP, Attention, Embedding, Linear, RMSNorm, Rotary, Table
 
 Sublayer = Callable[[Tensor, Tensor | None], Tensor]  # input, residual to add
 
@@ -101,7 +102,11 @@ class Selector(nn.Module):
     def forward(
         self, ops: Ops, hidden: Tensor, unary: Tensor, predecessors: Tensor, candidates: Tensor
     ) -> Tensor:
-        gate = self.hidden_projection(ops, hidden)
+        return self.link(ops, self.hidden_projection(ops, hidden), unary, predecessors, candidates)
+
+    def link(
+        self, ops: Ops, gate: Tensor, unary: Tensor, predecessors: Tensor, candidates: Tensor
+    ) -> Tensor:
         return ops.edge_scores(
             unary,
             gate,
@@ -113,9 +118,14 @@ class Selector(nn.Module):
 
 
 class DFlash(nn.Module):
-    def __init__(self, config: DFlashConfig) -> None:
+    def __init__(
+        self, config: DFlashConfig, own_embedding: bool = False, own_head: bool = False
+    ) -> None:
         super().__init__()
         self.config = config
+        self.embed_tokens = Embedding(config) if own_embedding else None
+        self.lm_head = Linear(config.hidden_size, config.head_size) if own_head else None
+        self.head_tokens: np.ndarray | None = None  # the token of each row of a reduced head
         self.fc = Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary = Rotary(config)
@@ -137,11 +147,17 @@ class DFlash(nn.Module):
             x = layer(ops, x, rotary, layer_cache)
         return self.norm.forward(ops, ops.output_rows(x))
 
-    def lattice(self, ops: Ops, hidden: Tensor, head: CandidateHead) -> Lattice:
+    def candidates(self, ops: Ops, hidden: Tensor, head: CandidateHead) -> Lattice:
+        """Each row's best rows of the head, with scores that depend on no predecessor."""
         config = self.config
         # A positive multiplier and the cap keep the order, so only the survivors need them.
         logits, candidates = head.top(ops, hidden, config.selector_top_k)
         scores = ops.soft_cap(logits, config.output_multiplier, config.final_logit_softcapping)
+        return Lattice(candidates, scores)
+
+    def lattice(self, ops: Ops, hidden: Tensor, head: CandidateHead) -> Lattice:
+        """For blocks whose masked rows guess."""
+        candidates, scores = self.candidates(ops, hidden, head)
         if self.candidate_selector:
             predecessors = ops.predecessors(candidates)
             scores = self.candidate_selector(ops, hidden, scores, predecessors, candidates)

@@ -1,9 +1,9 @@
-"""The typed config of a DFlash or DFlash2 draft, in z-lab's nested and flat layouts.
+"""The typed config of a DFlash or DFlash2 draft, whatever layout it is published in.
 
 A wrong draft setting never changes the output, only the speed, so nothing here is guessed.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
@@ -15,33 +15,12 @@ from paceline.models.config import (
     Index,
     LayerConfig,
     Positive,
-    Settings,
-    StoredSettings,
     reading_config,
     refuse_unless,
 )
+from paceline.models.dflash_layouts import Layout, draft_fields
 
 __all__ = ["DFlashConfig", "is_dflash"]
-
-# The settings that may stand inside `dflash_config`, where they override the top level.
-_NESTED = (
-    "block_size",
-    "mask_token_id",
-    "target_layer_ids",
-    "output_multiplier",
-    "input_embedding_scale",
-    "final_logit_softcapping",
-    "conv_kernel_size",
-    "conv_group_size",
-    "selector_rank",
-    "selector_top_k",
-)
-_FIRST_GENERATION = {
-    "conv_kernel_size": 0,
-    "conv_group_size": 0,
-    "selector_rank": 0,
-    "selector_top_k": 16,
-}
 
 
 def _keeps_order(multiplier: float) -> float:
@@ -57,22 +36,10 @@ def _cap_or_none(cap: float | None) -> float | None:
     return cap if cap is not None and cap > 0 else None
 
 
-class _StoredDraft(StoredSettings):
-    model_type: Literal["qwen3"] = "qwen3"
-    architectures: list[Literal["DFlashDraftModel", "DFlash2DraftModel"]]  # type: ignore[assignment]
-    dflash_config: dict[str, Any] | None = None
-
-
-class _SecondGeneration(Settings):
-    conv_kernel_size: Count
-    conv_group_size: Count
-    selector_rank: Count
-    selector_top_k: Count
-
-
 class DFlashConfig(LayerConfig):
     """A draft of either generation. Its layers are Qwen3's, whatever the target is."""
 
+    layout: Layout
     block_size: Annotated[int, Field(ge=2, le=64)] = 16  # includes the anchor
     mask_token_id: Index
     # Layer i stands for the residual stream after the target's zero-based layer i.
@@ -82,6 +49,8 @@ class DFlashConfig(LayerConfig):
     input_embedding_scale: Positive = 1.0
     final_logit_softcapping: Annotated[float | None, AfterValidator(_cap_or_none)] = None
     causal: tuple[bool, ...]  # for each layer
+    sample_from_anchor: bool = False  # each row guesses the token after it, the anchor's too
+    draft_vocab_size: Count | None = None  # the rows of its own head, if it names a number
     is_dflash2: bool
     conv_kernel_size: Index
     conv_group_size: Index
@@ -89,36 +58,31 @@ class DFlashConfig(LayerConfig):
     selector_top_k: Count
 
     @classmethod
-    def parse(cls, config: dict[str, Any], source: str) -> Self:
-        """Read a draft's config.json. `source` names the checkpoint in errors."""
-        if "speculators_model_type" in config:
-            raise DraftError(
-                f"{source} is in the speculators layout (speculators_model_type is "
-                f"{config['speculators_model_type']!r}), which is not supported. Use a draft "
-                "in z-lab's layout."
-            )
+    def parse(
+        cls, config: dict[str, Any], source: str, target: DecoderConfig | None = None
+    ) -> Self:
+        """Read a draft's config.json, and refuse it if it does not fit a given `target`.
+
+        `source` names the checkpoint in errors.
+        """
         with reading_config(config, source, DraftError):
-            stored = _StoredDraft.model_validate(config)
-            nested = stored.dflash_config or {}
-            settings = config | {name: nested[name] for name in _NESTED if name in nested}
-            is_dflash2 = "DFlash2DraftModel" in stored.architectures
-            if is_dflash2:
-                _SecondGeneration.model_validate(settings)
-            else:
-                settings |= _FIRST_GENERATION
-            sliding = stored.sliding_layers()
-            resolved = {
-                "is_dflash2": is_dflash2,
-                "windows": tuple(stored.window if slides else None for slides in sliding),
-                # Unless the config says otherwise, sliding layers are causal and full ones not.
-                "causal": tuple(
-                    slides if stored.is_causal is None else stored.is_causal for slides in sliding
-                ),
-            }
-            draft = cls.model_validate(settings | stored.layer_fields() | resolved)
-            for level in (config, nested):
-                refuse_unless(level, draft._neutral_extras(stored.window))
-            return draft
+            draft = cls.model_validate(draft_fields(config, target.vocab_size if target else None))
+            if draft.layout == "z-lab":
+                for level in (config, config.get("dflash_config") or {}):
+                    refuse_unless(level, draft._neutral_extras())
+        if target:
+            draft.check_fits(target, source)
+        return draft
+
+    @property
+    def first_guessing_row(self) -> int:
+        """The row of a block that guesses the token after the anchor."""
+        return 0 if self.sample_from_anchor else 1
+
+    @property
+    def head_size(self) -> int:
+        """How many tokens it can guess."""
+        return self.draft_vocab_size or self.vocab_size
 
     def check_fits(self, target: DecoderConfig, source: str) -> None:
         """Refuse a target that this draft, named `source`, cannot have been trained for."""
@@ -155,6 +119,13 @@ class DFlashConfig(LayerConfig):
                 f"mask_token_id is {self.mask_token_id}, but should be less than vocab_size "
                 f"({self.vocab_size})"
             )
+        if self.head_size > self.vocab_size or (
+            self.is_dflash2 and self.head_size < self.vocab_size
+        ):
+            raise ValueError(
+                f"draft_vocab_size is {self.head_size}, but should be "
+                f"{'' if self.is_dflash2 else 'at most '}vocab_size ({self.vocab_size})"
+            )
         if self.is_dflash2 and self.selector_top_k > self.vocab_size:
             raise ValueError(
                 f"selector_top_k is {self.selector_top_k}, but should be at most vocab_size "
@@ -167,12 +138,12 @@ class DFlashConfig(LayerConfig):
             )
         return self
 
-    def _neutral_extras(self, window: int | None) -> dict[str, object]:
-        """The settings that only vLLM implements, each at the value where it agrees with us."""
+    def _neutral_extras(self) -> dict[str, object]:
+        """vLLM's additions to z-lab's layout, each at the value where it changes nothing."""
         return {
             "causal": self.causal[0] if len(set(self.causal)) == 1 else None,
             "use_swa": False,
-            "swa_window_size": window,
+            "swa_window_size": next(filter(None, self.windows), None),
             "attention_sink_bias": False,
             "attention_value_scale": 1.0,
             "sample_from_anchor": False,
