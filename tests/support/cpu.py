@@ -1,7 +1,7 @@
 """The `cpu` back end in every form: those that this processor runs, and stand-ins for the rest.
 
-A stand-in has the real form's geometry, packing and byte arithmetic. Only the dot instructions
-are replaced, by functions written from their definitions in the manuals.
+A stand-in has the real form's geometry, packing and byte arithmetic. Only the dot and lookup
+instructions are replaced, by functions written from their definitions in the manuals.
 """
 
 import functools
@@ -66,23 +66,38 @@ class _EmulatingEmitter(Emitter):
     def call(self, intrinsic, result, *arguments):
         if ".sdot." in intrinsic:
             return self._dot("sdot", *arguments)
+        if ".pshuf.b" in intrinsic or ".tbl1." in intrinsic:
+            return self._instruction("lookup", _define_lookup, *arguments)
         return super().call(intrinsic, result, *arguments)
 
     def _dot(self, mnemonic, *operands):
+        define = functools.partial(_define_dot, widening=_WIDENING[mnemonic])
+        return self._instruction(mnemonic, define, *operands)
+
+    def _instruction(self, mnemonic, define, *operands):
         kind = operands[0].type
         if mnemonic not in self.module.globals:
             signature = ir.FunctionType(kind, [operand.type for operand in operands])
-            _define_dot(ir.Function(self.module, signature, mnemonic), _WIDENING[mnemonic])
+            function = ir.Function(self.module, signature, mnemonic)
+            function.linkage = "internal"
+            function.attributes.add("noinline")  # hundreds of copies would be slow to compile
+            function.attributes.add("nounwind")
+            define(ir.IRBuilder(function.append_basic_block()), *function.args)
         return super().call(mnemonic, kind, *operands)
 
 
-def _define_dot(function, widening):
+def _define_lookup(builder, table, indices):
+    """Each byte picks from its own 16 of the table. x86 and Arm agree for indices of 0 to 15."""
+    result = indices
+    for lane in range(table.type.count):
+        index = builder.zext(builder.extract_element(indices, I32(lane)), I32)
+        picked = builder.extract_element(table, builder.add(index, I32(lane - lane % 16)))
+        result = builder.insert_element(result, picked, I32(lane))
+    builder.ret(result)
+
+
+def _define_dot(builder, total, first, second, widening):
     """Each 32-bit lane gains the products of its parts, and wraps around."""
-    function.linkage = "internal"
-    function.attributes.add("noinline")  # hundreds of inlined copies would be slow to compile
-    function.attributes.add("nounwind")
-    builder = ir.IRBuilder(function.append_basic_block())
-    total, first, second = function.args
     wide, lanes = ir.VectorType(I32, first.type.count), total.type.count
     products = builder.mul(getattr(builder, widening)(first, wide), builder.sext(second, wide))
     parts = wide.count // lanes

@@ -14,6 +14,7 @@ from paceline.backends.cpu.isa import PORTABLE
 from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 from support.ops import apply, matrix_source, noise
+from support.quantized import quantized_source
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,17 @@ def test_a_second_launch_neither_packs_nor_compiles(monkeypatch, source):
     forbid(monkeypatch, compiler, "assemble")
     assert np.array_equal(packed(source), first)
     check_a_kernel()
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "fp8_block"])
+def test_a_second_launch_finds_the_factors_too(monkeypatch, tmp_path, kind):
+    source, _ = quantized_source(tmp_path / "model", noise(300, 512), kind)
+    first = CpuBackend(1).load_matrix(source)
+    forbid(monkeypatch, MatrixSource, "blocks")
+    second = CpuBackend(1).load_matrix(source)
+    assert first.factors.any()
+    assert np.array_equal(second.factors, first.factors)
+    assert np.array_equal(second.data, first.data)
 
 
 def test_each_matrix_format_and_form_has_its_own_entry(monkeypatch, tmp_path, source):

@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -6,13 +8,16 @@ from paceline.backends.cpu import packing
 from paceline.checkpoint.formats import BLOCK
 from support.cpu import FORMATS, REFERENCE
 from support.ops import LIMITS, apply, assert_identical, matrix_source, noise, results, rows_span
+from support.quantized import quantized_source
 
 # Of a product, as a share of the lengths of its two factors, by how the inputs are encoded.
 TOLERANCES = {"float32": 5e-6, "int16": 2e-4, "int8": 5e-3}
-WIDTH = 3 * BLOCK
+WIDTH = 5 * BLOCK  # more than one of FP8's blocks
+STORED = ["nvfp4", "fp8_channel", "fp8_block"]  # formats that only a checkpoint can bring
+made_while_loading = pytest.mark.parametrize("weight_format", FORMATS)
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(params=[*FORMATS, *STORED])
 def weight_format(request):
     return request.param
 
@@ -20,14 +25,19 @@ def weight_format(request):
 @pytest.fixture
 def load(backend, weight_format, tmp_path):
     """Gives stacked weights as a packed matrix, and as the floats that it stands for."""
-    dtype, quantization = FORMATS[weight_format]
 
     def load(*weights):
-        parts = [weight.to(dtype) for weight in weights]
-        source = matrix_source(tmp_path, *parts, quantization=quantization)
+        if weight_format in STORED:
+            folder = tempfile.mkdtemp(dir=tmp_path)
+            source, plain = quantized_source(folder, list(weights), weight_format)
+        else:
+            dtype, quantization = FORMATS[weight_format]
+            parts = [weight.to(dtype) for weight in weights]
+            source = matrix_source(tmp_path, *parts, quantization=quantization)
+            plain = REFERENCE.load_matrix(source)
         packed = backend.load_matrix(source)
-        assert packed.data.nbytes == backend.matrix_bytes(source)
-        return packed, REFERENCE.load_matrix(source)
+        assert packed.data.nbytes + packed.factors.nbytes == backend.matrix_bytes(source)
+        return packed, plain
 
     return load
 
@@ -45,7 +55,9 @@ def check_product(backend, x, packed, plain, slack=1):
 
 def test_products_match_the_reference_at_awkward_shapes(backend, weight_format, load):
     panel = backend.isa.panel
-    widths = [BLOCK, WIDTH, 17 * BLOCK] if FORMATS[weight_format][1] else [1, 24, 33, 17 * BLOCK]
+    whole, halves = [BLOCK, WIDTH, 17 * BLOCK], [16, 12 * BLOCK, 17 * BLOCK + 16]
+    widths = {"q8_0": whole, "q4_0": whole, "nvfp4": halves}.get(weight_format)
+    widths = widths or [1, 24, 33, 12 * BLOCK, 17 * BLOCK]
     for seed, width in enumerate(widths):
         for outputs in (1, panel - 1, 3 * panel + 1):
             weight = noise(outputs, width, seed=seed)
@@ -83,7 +95,7 @@ def test_stacked_matrices_are_packed_a_piece_at_a_time(backend, load, monkeypatc
     monkeypatch.setattr(packing, "_WEIGHTS_AT_A_TIME", 1)
     heights = backend.isa.panel + 3, 2, 2 * backend.isa.panel
     parts = [noise(height, WIDTH, seed=height) for height in heights]
-    check_product(backend, noise(2, WIDTH), load(*parts)[0], load(torch.cat(parts))[1])
+    check_product(backend, noise(2, WIDTH), *load(*parts))
 
 
 def extreme_patterns():
@@ -109,6 +121,7 @@ def test_inputs_of_any_size_keep_their_precision(backend, load, size):
     check_product(backend, noise(2, WIDTH) * size, *load(noise(9, WIDTH, seed=1)))
 
 
+@made_while_loading
 def test_weights_and_scales_at_the_ends_of_fp16_are_right(backend, load):
     sizes = torch.tensor([2e-7, 1e-5, 1e-3, 1, 1e4])[:, None]
     check_product(backend, noise(2, WIDTH), *load(noise(5, WIDTH, seed=1) * sizes))
@@ -138,6 +151,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_only(backend, load, bad)
     assert_identical(product[::2], clean[::2])
 
 
+@made_while_loading
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_weight_that_is_not_finite_spoils_its_own_output_only(backend, load, bad):
     weight = noise(3, WIDTH)

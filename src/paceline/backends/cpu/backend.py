@@ -39,10 +39,11 @@ class CpuBackend:
         return machine.available_memory()
 
     def matrix_bytes(self, source: MatrixSource) -> int:
-        return math.prod(self._layout(source).packed_shape(*source.shape))
+        return Layout.choose(self.isa, source).matrix_bytes(*source.shape)
 
     def load_matrix(self, source: MatrixSource) -> PackedMatrix:
-        return load_packed(source, self._layout(source), self.disk_cache, self.team.threads)
+        layout = Layout.choose(self.isa, source)
+        return load_packed(source, layout, self.disk_cache, self.team.threads)
 
     def new_cache(self, pages: int, layers: int, heads: int, head_dim: int) -> Tensor:
         shape = (pages, layers, heads, 2, PAGE_SIZE, head_dim)
@@ -67,6 +68,3 @@ class CpuBackend:
         results = [(result, recorder.activations.count_of(result)) for result in graph(recorder)]
         tape = Tape(recorder.stages, self.team.threads)
         return CpuProgram(self.team, tape, recorder.batch, results, recorder.addressed)
-
-    def _layout(self, source: MatrixSource) -> Layout:
-        return Layout.choose(self.isa, source.dtype, source.quantization)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from torch.nn import functional
 
 from paceline.backends.cpu.disk_cache import DiskCache, digest
 from paceline.backends.cpu.kernels.inputs import INPUT_BLOCK_LENGTH
+from paceline.backends.cpu.kernels.minifloats import E2M1_UNIT, E4M3_UNIT, pair_e4m3
 from paceline.backends.cpu.layouts import Layout
 from paceline.backends.cpu.memory import aligned_bytes
-from paceline.checkpoint.formats import BLOCK, Blocks, quantize
+from paceline.checkpoint.formats import BLOCK, Blocks, Fp8Blocks, Nvfp4Blocks
 from paceline.checkpoint.matrix import MatrixSource
 
-_LAYOUT_VERSION = 3
+_LAYOUT_VERSION = 4
 _WEIGHTS_AT_A_TIME = 1 << 20  # bounds the temporary memory
 _WORTH_CACHING = 1 << 16  # bytes
 
@@ -27,34 +29,49 @@ class PackedMatrix:
     layout: Layout
     outputs: int
     data: np.ndarray  # uint8, in the layout's `packed_shape`
+    factors: np.ndarray  # float32, in its `factor_shape`
+
+
+class _Rows(NamedTuple):
+    """Some rows of a matrix, in the types that the tiles read."""
+
+    codes: Tensor  # [out, in]
+    scales: Tensor | None = None  # 16 bits [out, blocks]
+    factors: Tensor | None = None  # float32 [out, any]
 
 
 def load_packed(
     source: MatrixSource, layout: Layout, cache: DiskCache, threads: int
 ) -> PackedMatrix:
     outputs, inputs = source.shape
-    shape = layout.packed_shape(outputs, inputs)
-    data = aligned_bytes(math.prod(shape)).reshape(shape)
-    identity = (_LAYOUT_VERSION, source.names, outputs, layout)
-    home = f"weights/{digest(source.checkpoint.folder.resolve())}"
+    shape, factor_shape = layout.packed_shape(outputs, inputs), layout.factor_shape(outputs, inputs)
+    whole = aligned_bytes(layout.matrix_bytes(outputs, inputs))
+    data = whole[: math.prod(shape)].reshape(shape)
+    factors = whole[data.size :].view(np.float32).reshape(factor_shape)
+    identity = (_LAYOUT_VERSION, source.identity, layout)
+    home = f"weights/{digest(source.checkpoint.path.resolve())}"
     name = f"{home}/{source.checkpoint.fingerprint}/{digest(identity)}"
     path = cache.folder / name
-    if path.exists() and path.stat().st_size == data.nbytes:
+    if path.exists() and path.stat().st_size == whole.nbytes:
         with path.open("rb") as file:
-            file.readinto(data.data)
+            file.readinto(whole.data)
     else:
         panel = layout.isa.panel
         step = max(1, _WEIGHTS_AT_A_TIME // (panel * inputs))
 
         def pack_from(first: int) -> None:
-            weight = source.read(first * panel, (first + step) * panel)
-            data[:, first : first + step] = pack(weight, layout).numpy()
+            rows = _read_rows(source, layout, first * panel, (first + step) * panel)
+            blocks = _pack_blocks(rows, layout).numpy()
+            dealt = blocks.reshape(len(blocks), -1, len(data), layout.block_bytes)
+            data[:, first : first + step] = dealt.transpose(2, 0, 1, 3)
+            if rows.factors is not None:
+                factors[first : first + step] = _by_panel(rows.factors, panel).numpy()
 
         _in_parallel(pack_from, range(0, shape[1], step), threads)
-        if data.nbytes >= _WORTH_CACHING:
+        if whole.nbytes >= _WORTH_CACHING:
             cache.discard_others(home, keep=source.checkpoint.fingerprint)
-            cache.save(name, [data.data])
-    return PackedMatrix(layout, outputs, data)
+            cache.save(name, [whole.data])
+    return PackedMatrix(layout, outputs, data, factors)
 
 
 def _in_parallel(work: Callable[[int], None], items: range, threads: int) -> None:
@@ -67,35 +84,53 @@ def _in_parallel(work: Callable[[int], None], items: range, threads: int) -> Non
         torch.set_num_threads(before)
 
 
-def pack(weight: Tensor, layout: Layout) -> Tensor:
-    """uint8, in the layout's `packed_shape`."""
-    stripes = layout.packed_shape(*weight.shape)[0]
-    return torch.unflatten(_blocks(weight, layout), 1, (-1, stripes)).permute(2, 0, 1, 3)
+def _read_rows(source: MatrixSource, layout: Layout, start: int, stop: int) -> _Rows:
+    if source.format is None:
+        weight = _pad(source.read(start, stop), 1, BLOCK)
+        return _Rows(weight) if layout.codes == "float32" else _Rows(*_to_int16(weight))
+    blocks = source.blocks(start, stop)
+    if isinstance(blocks, Nvfp4Blocks):
+        scales = _pad(blocks.scales.view(torch.uint8), 1, 2)
+        factors = blocks.row_scales[:, None] * (E2M1_UNIT * E4M3_UNIT)
+        return _Rows(blocks.codes, pair_e4m3(scales), _mark_nans(factors, scales))
+    codes = blocks.codes.view(torch.uint8)
+    if isinstance(blocks, Fp8Blocks):
+        pairs = pair_e4m3(_pad(codes, 1, 2)).view(torch.uint8)
+        return _Rows(pairs, None, _mark_nans(blocks.scales * E4M3_UNIT, codes))
+    return _Rows(codes + layout.code_offset, blocks.scales)
 
 
-def _blocks(weight: Tensor, layout: Layout) -> Tensor:
-    """uint8 [panels, blocks, bytes], padded with zero weights."""
+def _mark_nans(factors: Tensor, e4m3: Tensor) -> Tensor:
+    """The tiles do not know E4M3's NaN, so a row that holds one gets NaN for its factors."""
+    return factors.masked_fill((e4m3 | 0x80).amax(dim=1, keepdim=True) == 0xFF, torch.nan)
+
+
+def _pack_blocks(rows: _Rows, layout: Layout) -> Tensor:
+    """uint8 [panels, blocks, bytes]. Padding meets inputs of zero, or gives outputs never read."""
     panel = layout.isa.panel
-    weight = functional.pad(weight, (0, -weight.shape[1] % BLOCK, 0, -weight.shape[0] % panel))
-    panels, blocks = weight.shape[0] // panel, weight.shape[1] // BLOCK
+    codes, height = _pad(rows.codes, panel, BLOCK), panel
+    blocks = codes.shape[1] // BLOCK
+    if layout.code_bits == 4:  # a byte holds the same input of both halves of the panel
+        low, high = codes.view(-1, 2, layout.isa.lanes, codes.shape[1]).unbind(1)
+        codes, height = torch.add(low, high, alpha=16).flatten(0, 1), layout.isa.lanes
+    groups = codes.view({2: torch.int16, 4: torch.int32}[layout.group * codes.itemsize])
+    parts = [groups] if rows.scales is None else [rows.scales, groups]
+    ordered = [
+        _by_panel(part, height if part is groups else panel).flatten(1).view(torch.uint8)
+        for part in parts
+    ]
+    return torch.cat([part.view(len(part), blocks, -1) for part in ordered], dim=2)
 
-    def interleaved(codes: Tensor) -> Tensor:
-        """[panels, blocks, input groups, outputs, bytes of one group]"""
-        groups = codes.view({2: torch.int16, 4: torch.int32}[layout.group * codes.itemsize])
-        ordered = groups.view(panels, panel, blocks, -1, 1).permute(0, 2, 3, 1, 4)
-        return ordered.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-    if layout.codes == "float32":
-        return interleaved(weight).flatten(2)
-    codes, scales = _to_int16(weight) if layout.codes == "int16" else quantize(weight, layout.codes)
-    data = interleaved(codes)
-    if layout.code_offset:
-        data += layout.code_offset
-    if layout.codes == "q4_0":
-        low, high = data.chunk(2, dim=3)
-        data = low | high << 4
-    scales = scales.view(panels, panel, blocks).transpose(1, 2).reshape(panels, blocks, panel)
-    return torch.cat([scales.contiguous().view(torch.uint8), data.flatten(2)], dim=2)
+def _by_panel(matrix: Tensor, height: int) -> Tensor:
+    """[panels, columns, `height` rows]"""
+    return _pad(matrix, height, 1).view(-1, height, matrix.shape[1]).transpose(1, 2).contiguous()
+
+
+def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """With zeros, to multiples of these."""
+    margins = 0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows
+    return functional.pad(matrix, margins) if any(margins) else matrix
 
 
 def _to_int16(weight: Tensor) -> Blocks:

@@ -66,6 +66,9 @@ class Value:
     def __or__(self, other: Operand) -> "Value":
         return self.emitter.instruction("or_", self, self.like(other))
 
+    def __xor__(self, other: Operand) -> "Value":
+        return self.emitter.instruction("xor", self, self.like(other))
+
     def __lshift__(self, other: Operand) -> "Value":
         return self.emitter.instruction("shl", self, self.like(other))
 
@@ -207,6 +210,13 @@ class Emitter:
 
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, self._pointer(address, value.type), align=1)
+
+    def stack(self, size: int) -> Value:
+        """The address of scratch bytes. LLVM cannot see through it, so stores there stay stores."""
+        with self.builder.goto_entry_block():
+            slot = self.builder.alloca(I8, size)
+            slot.align = 64
+            return self.assembly("", "=r,0", Value(self, self.builder.ptrtoint(slot, I64)))
 
     def prefetch(self, address: Value, size: int, use: Use = "read") -> None:
         flags = [self.constant(I32, flag) for flag in (int(use == "write"), 3, 1)]

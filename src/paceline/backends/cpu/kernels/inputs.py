@@ -29,7 +29,7 @@ def encode(
 ) -> None:
     """Encodes one row into its place in `tiles`."""
     rows = e.load(row_count, I64)
-    passes = (rows + (e.isa.tile_rows - 1)) / e.isa.tile_rows
+    passes = (rows + (layout.tile_rows - 1)) / layout.tile_rows
     own = ((row + 1) * passes - 1) / rows
     first = own * rows / passes
     step = ((own + 1) * rows / passes - first) * layout.record_bytes
@@ -77,7 +77,7 @@ def encode(
 def _scale_sets(layout: Layout) -> list[list[int]]:
     """The inputs of a block that share a scale: those whose products go into one sum."""
     if layout.isa.dot != "pmadd":
-        return [list(range(BLOCK))]
+        return [list(range(start, start + layout.part)) for start in range(0, BLOCK, layout.part)]
     size = 4 * layout.short_run  # a lane holds two int16 sums, each over two of its four bytes
     return [
         [index for index in range(start, start + size) if index % 4 // 2 == half]
@@ -92,7 +92,7 @@ def _byte_steps(layout: Layout, values: Value) -> Value:
     count = len(sets[0])
     by_member = values.pick([members[index] for index in range(count) for members in sets])
     sizes = by_member.unary("fabs")
-    if layout.isa.dot != "pmadd" or layout.codes == "q4_0":
+    if layout.isa.dot != "pmadd" or layout.code_bits == 4:
         return sizes.halve_to(len(sets), Value.at_least) * (1 / 127)
     # Times codes of up to 255, neither the positive nor the negative inputs may pass 16 bits.
     signed = by_member.halve_to(len(sets), Value.__add__).unary("fabs")
@@ -100,7 +100,7 @@ def _byte_steps(layout: Layout, values: Value) -> Value:
 
 
 def _encode_bytes(layout: Layout, values: Value, block: Value) -> None:
-    """32 codes; the start of the block's sum, which cancels `code_offset`; the sets' scales.
+    """32 codes; the start of each part's sum, which cancels `code_offset`; the sets' scales.
 
     `values` are in units of the row's scale, and each set's scale is a whole number of those.
     """
@@ -110,9 +110,9 @@ def _encode_bytes(layout: Layout, values: Value, block: Value) -> None:
     scales = steps.convert("sitofp", F32)
     codes = round_to_int(values * (scales.like(1.0) / scales).pick(owners))
     e.store(block, codes.convert("trunc", I8))
-    if e.isa.dot == "pmadd":
-        e.store(block + START_AT, (codes * steps.pick(owners)).total() * -layout.code_offset)
-        e.store(block + SCALES_AT, steps.convert("trunc", I16))
-    else:
-        e.store(block + START_AT, codes.total() * -layout.code_offset)
-        e.store(block + SCALES_AT, scales)
+    in_shorts = e.isa.dot == "pmadd"
+    e.store(block + SCALES_AT, steps.convert("trunc", I16) if in_shorts else scales)
+    terms = codes * steps.pick(owners) if in_shorts else codes
+    for index, start in enumerate(range(0, BLOCK, layout.part)):
+        total = terms.pick(range(start, start + layout.part)).total()
+        e.store(block + (START_AT + 4 * index), total * -layout.code_offset)
