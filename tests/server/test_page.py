@@ -18,7 +18,7 @@ NUMBER = re.compile(r"^\d+\.\d$")
 
 MARKDOWN = """\
 # Title
-Some **bold _and_ more**, ~~gone~~, `a*b*c`, snake_case_name, 2*3*4 and \\*stars\\*.
+Some **bold _and_ more**, ~~gone~~, `a*b*c`, snake_case_name, 2*x**2*y**3 and \\*stars\\*.
 
 3. three
    - inner
@@ -228,7 +228,7 @@ def test_markdown_becomes_elements_and_code_can_be_copied(chat):
     chat.ask()
     expected = {
         "h3": ["Title"],
-        "h3 + p": ["Some bold and more, gone, a*b*c, snake_case_name, 2*3*4 and *stars*."],
+        "h3 + p": ["Some bold and more, gone, a*b*c, snake_case_name, 2*x**2*y**3 and *stars*."],
         "strong": ["bold and more"],
         "em": ["and", "1"],
         "del": ["gone"],

@@ -9,7 +9,6 @@ const LINK =
 const ADDRESS =
   /<(https?:[^\s<>]{1,2000})>|https?:(?:[^\s<>()`]|\(\w{0,200}\)){0,2000}(?:[\w/=#]|\(\w{0,200}\))/y;
 const SAFE_PROTOCOLS = ["http:", "https:", "mailto:"];
-const WORD = /[\p{L}\p{N}]/u;
 const MAX_OPEN = 16;
 
 /** The children that `Sourced` text stands for. */
@@ -78,10 +77,10 @@ function emphasise(source, start, end, output, openers) {
   const symbol = run.text[0];
   const [before, after] = [source.text[start - 1] ?? " ", source.text[end] ?? " "];
   const usable = symbol === "~" ? run.text.length === 2 : run.text.length <= 3;
-  // snake_case and 2*3*4 are not emphasis, but **bold** may sit in text that has no spaces.
-  const inWord = symbol === "_" || run.text === "*";
-  const closes = usable && before.trim() && !(inWord && WORD.test(after));
-  const opens = usable && after.trim() && !(inWord && WORD.test(before));
+  // snake_case and x**2 are not emphasis, but **bold** may sit in a script that has no spaces.
+  const word = symbol === "_" ? /[\p{L}\p{N}]/u : /[a-z\d]/i;
+  const closes = usable && before.trim() && !word.test(after);
+  const opens = usable && after.trim() && !word.test(before);
 
   while (closes && run.text) {
     const depth = openers.findLastIndex((index) => output[index].text[0] === symbol);
