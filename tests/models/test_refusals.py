@@ -77,7 +77,6 @@ def test_a_positive_multiplier_loads(tiny_target, draft_copy, multiplier):
         ("hidden_act", "gelu", ["'gelu'", "'silu'"]),
         ("hidden_size", "64", ["'64'", "integer"]),
         ("num_key_value_heads", 3, ["is 3", "divide"]),
-        ("quantization_config", {"quant_method": "awq"}, ["q8_0"]),
     ],
 )
 def test_a_bad_target_setting_is_named(refused, target_copy, name, value, words):

@@ -23,10 +23,10 @@ def decoder_weights(checkpoint: Checkpoint) -> Weights[Decoder]:
     is_tied = config.tie_word_embeddings and HEAD not in checkpoint.tensors
     tied = {HEAD: EMBEDDING} if is_tied else None
     if any(name.startswith(_LANGUAGE_MODEL) for name in checkpoint.tensors):
-        return Weights(model, checkpoint, tied, _IGNORED, _multimodal_name)
+        return Weights(model, checkpoint, tied, _IGNORED, multimodal_name)
     return Weights(model, checkpoint, tied, _IGNORED)
 
 
-def _multimodal_name(name: str) -> str:
+def multimodal_name(name: str) -> str:
     inner = name.removeprefix("model.")
     return name if inner == name else _LANGUAGE_MODEL + inner

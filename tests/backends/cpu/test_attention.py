@@ -17,12 +17,14 @@ HEAD_DIM = 24
 class Layer:
     """Attention over the second of two cached layers. Token i stands for row i of `parts`."""
 
-    def __init__(self, backend, head_dim=HEAD_DIM, heads=2, group=2, normed=False, **mask):
+    def __init__(
+        self, backend, head_dim=HEAD_DIM, heads=2, group=2, normed=False, turned=1, **mask
+    ):
         widths = [heads * group * head_dim, heads * head_dim, heads * head_dim]
         table = noise(TOKENS, sum(widths))
         self.queries, self.keys, self.values = table.split_with_sizes(widths, dim=1)
         self.cache = poisoned_cache(backend, PAGES, 2, heads, head_dim)
-        frequencies = 1e4 ** -torch.linspace(0, 1, head_dim // 2)
+        frequencies = 1e4 ** -torch.linspace(0, 1, int(head_dim * turned) // 2)
         norms = [Norm(1 + noise(head_dim, seed=s) / 4, 0.1) if normed else None for s in (1, 2)]
 
         def graph(ops):
@@ -69,6 +71,13 @@ def test_chunks_and_trees_match_the_reference(backend, head_dim, heads, group, n
     # Together, these chunks use the tile of every height.
     steps += [[prompt(second, 33, 33 + rows)] for rows in range(1, backend.isa.query_rows + 1)]
     check(backend, steps, head_dim=head_dim, heads=heads, group=group, normed=normed)
+
+
+@pytest.mark.parametrize("window", [1, 3, 20])
+def test_trees_in_a_window_with_partly_rotated_heads_match_the_reference(backend, window):
+    [pages] = page_tables(1)
+    tree = Span.tree(Place(pages), 31, range(100, 109), [-1, 0, 0, 1, 2, 2, 4, 0, 6])
+    check(backend, [[prompt(pages, 0, 31)], [tree]], window=window, turned=0.25)
 
 
 @pytest.mark.parametrize("causal", [False, True])

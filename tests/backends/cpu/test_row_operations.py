@@ -50,6 +50,21 @@ def test_rms_norm(backend, width):
     check(backend, lambda ops, x: ops.rms_norm(x, norm), hard_rows(width), atol=0)
 
 
+def test_rms_norm_by_head_with_a_residual(backend):
+    norm, inputs = Norm(noise(49, seed=1), 1e-5), (hard_rows(147), noise(6, 147))
+    check(backend, lambda ops, x, residual: ops.rms_norm(x, norm, residual), *inputs)
+
+
+def test_sigmoid_gate(backend):
+    gate = torch.cat([hard_rows(147), torch.linspace(-100, 100, 147)[None]])
+    check(backend, lambda ops, *x: ops.sigmoid_gate(*x), gate, noise(7, 147), rtol=2e-6, atol=1e-25)
+
+
+def test_unzip_deals_runs_of_columns(backend):
+    first, second = apply(backend, lambda ops, x: ops.unzip(x, 3), torch.arange(12.0)[None])
+    assert (first.tolist(), second.tolist()) == ([[0, 1, 2, 6, 7, 8]], [[3, 4, 5, 9, 10, 11]])
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 def test_swiglu(backend, width):
     gate = torch.cat([hard_rows(width), torch.linspace(-100, 100, 4 * width).view(4, width)])

@@ -8,7 +8,7 @@ from llvmlite import binding
 
 from paceline.backends.cpu import compiler
 from paceline.backends.cpu.isa import AVX2, AVX512, NEON, PORTABLE, host_isas
-from paceline.backends.cpu.kernels import attention, inputs, matmul
+from paceline.backends.cpu.kernels import attention, inputs, matmul, recurrence
 from paceline.backends.cpu.layouts import Codes, Layout
 from paceline.checkpoint.formats import BLOCK
 
@@ -85,6 +85,17 @@ def test_attention_and_encoding_compile_with_no_runtime_library(processor):
     ]
     for generator, constants in kernels:
         assert lines_with("retq?", listing(processor, generator, **constants) + " ")
+
+
+@pytest.mark.parametrize(("processor", "register"), [("znver5", "zmm"), ("haswell", "ymm")])
+def test_the_delta_rule_runs_at_full_width_in_registers(processor, register):
+    geometry = {"key_heads": 16, "heads": 48, "key_dim": 128, "value_dim": 128}
+    columns = 4 * TARGETS[processor][0].lanes
+    assembly = listing(processor, recurrence.delta_step, **geometry, columns=columns)
+    products = lines_with(r"vfmadd\d+ps", assembly)
+    assert products
+    assert all(register in line for line in products)
+    assert not re.search(r"mm\d+, -?\d*\(%rsp\)", assembly)
 
 
 @pytest.mark.parametrize(
