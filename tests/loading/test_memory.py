@@ -7,8 +7,10 @@ from paceline import machine
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.errors import MemoryLimitError
 from paceline.loading.memory import WORKING_BYTES
+from paceline.models.cache import Cache
 from support.engines import load
 from support.replies import assert_idle, greedy, spy
+from support.tiny import make_target
 
 WEIGHT_BYTES = 600_000  # of the tiny target, roughly
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 2  # layers, heads, keys and values, head_dim, FP16
@@ -86,3 +88,14 @@ def test_a_cache_too_small_for_the_context_is_refused(tiny_target):
 def test_a_cache_larger_than_the_memory_is_refused(tiny_target):
     with pytest.raises(MemoryLimitError, match="kv_cache_memory_bytes"):
         load(tiny_target, kv_cache_memory_bytes=10**15)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "muse_glimmer"])
+def test_states_and_windows_keep_to_the_budget_too(tmp_path, family, monkeypatch):
+    budget, allocated = 600_000, spy(monkeypatch, Cache, "__init__")
+    llm = load(make_target(tmp_path, family), max_model_len=None, kv_cache_memory_bytes=budget)
+    [(cache, *_)] = allocated
+    parts = [layer if isinstance(layer, tuple) else [layer] for layer in cache.layers]
+    assert 0.9 * budget < sum(tensor.nbytes for part in parts for tensor in part) <= budget
+    assert all(len(r.token_ids) == 300 for r in llm.generate([[1], [2], [3]], greedy(300)))
+    assert_idle(llm)

@@ -18,9 +18,8 @@ def _next_key(sequence: Sequence, keys: list[bytes]) -> bytes:
     """Identifies the next full page by its tokens and all those before them."""
     start = len(keys) * PAGE_SIZE
     page = array("q", sequence.tokens[start : start + PAGE_SIZE])
-    return hashlib.sha256(
-        (keys[-1] if keys else getattr(sequence, "cache_salt", b"")) + page.tobytes()
-    ).digest()
+    before = keys[-1] if keys else sequence.cache_salt
+    return hashlib.sha256(before + page.tobytes()).digest()
 
 
 class PagePool(Slots):
