@@ -1,6 +1,6 @@
 """The CPU matmul in each weight format, on random weights in the shapes of Qwen3.8-27B's MLP.
 
-python benchmarks/formats.py [FORMAT ...]    # q8_0, q4_0, nvfp4, fp8, fp8_block
+python benchmarks/formats.py [FORMAT ...]    # q8_0, q4_0, bf16, nvfp4, fp8, fp8_block
 """
 
 import json
@@ -21,7 +21,7 @@ from paceline.checkpoint.formats import FP8_BLOCK, NVFP4_BLOCK
 from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 
-FORMATS = ("q8_0", "q4_0", "nvfp4", "fp8", "fp8_block")
+FORMATS = ("q8_0", "q4_0", "bf16", "nvfp4", "fp8", "fp8_block")
 HIDDEN, INTERMEDIATE = 5120, 17408
 SHAPES = {"up": (INTERMEDIATE, HIDDEN), "down": (HIDDEN, INTERMEDIATE)}
 WEIGHTS = 2 * HIDDEN * INTERMEDIATE
@@ -40,6 +40,8 @@ def random_tensors(weight_format: str, outputs: int, inputs: int) -> dict[str, t
             "weight_scale": repeated(scales),
             "weight_scale_2": torch.tensor(1e-5),
         }
+    if not weight_format.startswith("fp8"):
+        return {"weight": repeated(torch.randn(128, inputs).bfloat16() / 50)}
     codes = repeated(torch.randn(128, inputs).to(torch.float8_e4m3fn))  # 1% are subnormal
     if weight_format == "fp8_block":
         grid = torch.rand(outputs // FP8_BLOCK, inputs // FP8_BLOCK)
