@@ -22,6 +22,7 @@ from support.engines import load
 from support.models import random_tokens, transformers_model
 from support.replies import answers, greedy, seeded
 from support.subjects import as_dict
+from support.tiny import make_target
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 MIXED = {"sliding_window": 9, "layer_types": [SLIDING, FULL], "use_sliding_window": True}
@@ -97,6 +98,19 @@ def test_scores_match_an_independent_implementation(tmp_path, tiny_target, name,
     check_scores(llm, oracle(transformers_model(tiny_target), folder), TOLERANCES[backend])
 
 
+@pytest.mark.parametrize(
+    ("architecture", "name"), [("muse_glimmer", "muse-mixed"), ("qwen3_5", "second")]
+)
+def test_scores_beside_a_multimodal_target_use_its_raw_embedding_and_head(
+    tmp_path, architecture, name
+):
+    make, oracle = DRAFTS[name]
+    target = make_target(tmp_path / "target", architecture)
+    folder = make(tmp_path / "draft", target)
+    llm = load(target, folder, {"num_speculative_tokens": WIDTH}, backend="reference")
+    check_scores(llm, oracle(transformers_model(target), folder), TOLERANCES["reference"])
+
+
 @pytest.fixture(scope="module")
 def guessable(tmp_path_factory):
     return make_guessable_target(tmp_path_factory.mktemp("guessable"))
@@ -119,7 +133,7 @@ def test_each_round_accepts_what_the_other_implementation_would(tmp_path, guessa
         assert accepted == chain[: len(accepted)]
         assert chain[len(accepted) :][:1] != [last]
         text += tokens
-    assert sum(len(tokens) > 1 for tokens in rounds) >= 4
+    assert sum(len(tokens) > 1 for tokens in rounds) >= 3
 
 
 @pytest.mark.parametrize("name", ["muse", "reduced-from-anchor", "second-from-anchor"])

@@ -142,6 +142,14 @@ def test_a_draft_that_does_not_fit_is_refused_before_its_weights_are_fetched(
         load(tiny_target, "someone/wide")
 
 
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [("qwen3_5_text", "recurrent"), ("muse_glimmer", "sliding")]
+)
+def test_a_small_model_must_keep_every_key(tmp_path, tiny_target, architecture, kind):
+    with pytest.raises(DraftError, match=f"has {kind} layers"):
+        load(tiny_target, make_target(tmp_path, architecture))
+
+
 def test_a_named_draft_that_cannot_be_used_is_an_error(tmp_path, tiny_target, target_copy):
     tokenizer = read_json(target_copy / "tokenizer.json")["model"]
     tokenizer["vocab"] |= {"a": 98, "b": 97}

@@ -38,6 +38,16 @@ def chosen(*arguments, **options):
     return load(*arguments, backend="reference", **options).loader.choice.draft
 
 
+def assert_same_scores(*pairs):
+    """Each pair is a target and a draft."""
+    found, expected = (
+        overheard(load(*pair, CHAIN, backend="reference"), [1, 2], greedy(8))[1] for pair in pairs
+    )
+    assert found.keys() == expected.keys()
+    for text, scores in expected.items():
+        assert found[text] == pytest.approx(scores, abs=1e-3)
+
+
 @pytest.mark.parametrize("config", [CHAIN, {"lookup": False}], ids=str)
 @pytest.mark.parametrize("scheme", HEAD_FORMATS)
 def test_a_draft_works_through_a_packed_head_with_no_copy_of_it(
@@ -59,13 +69,7 @@ def test_scores_through_a_packed_head_are_those_of_its_values(
     tmp_path, tiny_target, tiny_draft, scheme
 ):
     packed = quantized_copy(tmp_path / "packed", tiny_target, scheme, twin=tmp_path / "twin")
-    found, expected = (
-        overheard(load(target, tiny_draft, CHAIN, backend="reference"), [1, 2], greedy(8))[1]
-        for target in (packed, tmp_path / "twin")
-    )
-    assert found.keys() == expected.keys()
-    for text, scores in expected.items():
-        assert found[text] == pytest.approx(scores, abs=1e-3)
+    assert_same_scores((packed, tiny_draft), (tmp_path / "twin", tiny_draft))
 
 
 @pytest.mark.parametrize(
@@ -92,6 +96,15 @@ def test_a_costly_head_is_cut_to_its_frequent_tokens(tmp_path, no_widening, sche
     assert plan.build(REFERENCE).matrix.shape == (4096, 64)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_exact_rows_are_found_under_the_multimodal_names(tmp_path, tied):
+    target = make_target(tmp_path / "target", "qwen3_5", tie_word_embeddings=tied)
+    plan = chosen(target, make_draft(tmp_path / "draft", target)).head
+    rows, model = plan.build(REFERENCE).exact_rows, plan.owner.model
+    assert rows.equal(model.lm_head.weight)
+    assert (rows is model.embedding) == tied
+
+
 def test_a_drafts_own_head_is_shortlisted_in_4_bits_and_rescored(tmp_path, tiny_target):
     folder = make_speculators_draft(tmp_path, tiny_target, head_tokens=range(0, 256, 2))
     draft = chosen(tiny_target, folder)
@@ -109,3 +122,9 @@ def test_a_packed_small_model_is_rounded_again_only_where_that_shrinks_it(
     assert formats["model.layers.0.mlp.down_proj.weight"] == "nvfp4"
     assert formats["model.layers.0.self_attn.o_proj.weight"] == "q4_0"
     assert llm.generate([1], greedy())[0].stats.accepted > 3
+
+
+def test_a_dflash_draft_may_be_stored_packed_itself(tmp_path, tiny_target, tiny_draft):
+    packed = quantized_copy(tmp_path / "packed", tiny_draft, "modelopt_mixed", tmp_path / "twin")
+    assert chosen(tiny_target, packed).weights.format_name.startswith(("nvfp4+fp8", "fp8+nvfp4"))
+    assert_same_scores((tiny_target, packed), (tiny_target, tmp_path / "twin"))

@@ -13,6 +13,7 @@ from paceline.models.config import DecoderConfig
 from paceline.models.dflash import DFlash
 from paceline.models.dflash_config import DFlashConfig, is_dflash
 from paceline.models.weights import checkpoint_layout
+from support.published import QWEN3_8_27B
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -91,7 +92,8 @@ def shapes(config):
     return [shape for parts in layout.values() for shape in parts.values()]
 
 
-def test_the_draft_for_qwen3_8_has_its_published_size():
+def test_the_draft_for_qwen3_8_fits_it_and_has_its_published_size():
+    assert parse(QWEN3_8, QWEN3_8_27B).is_dflash2
     assert len(shapes(QWEN3_8)) == 81
     assert sum(map(math.prod, shapes(QWEN3_8))) == 1_924_404_480
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
 
-from paceline.models.config import Count, Settings, StoredSettings, refuse_unless
+from paceline.models.settings import Count, Settings, StoredSettings, refuse_unless
 
 Layout = Literal["z-lab", "muse", "speculators"]
 Fields = dict[str, Any]
