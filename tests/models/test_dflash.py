@@ -134,7 +134,7 @@ def test_nothing_behind_the_window_is_read(tmp_path, tiny_target, backend, conte
 
     def spoil(positions):
         unwritten = runner.free[0] * PAGE_SIZE
-        slots = [slot_of(block.place.pages, position) for position in positions]
+        slots = [slot_of(block.place.table(sliding=True), position) for position in positions]
         for paged in runner.draft_cache.paged.values():
             backend.move_slots(paged, [unwritten] * len(slots), slots)
 
