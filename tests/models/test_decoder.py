@@ -13,6 +13,7 @@ from paceline.text.tokenizer import Tokenizer
 from support.cpu import FORMS, REFERENCE, cpu_backend
 from support.models import TargetRunner, random_tokens, transformers_model
 from support.ops import noise, results
+from support.published import QWEN3_8_27B
 from support.tiny import edit_json, make_target
 
 LLAMA_3_ROPE = {
@@ -49,6 +50,17 @@ MODELS = {
         "architecture": "qwen3_5_text",
         "attention_bias": True,
         "linear_conv_kernel_dim": 2,
+    },
+    "hybrid-published-heads": {
+        "architecture": "qwen3_5",
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_attention_heads": 6,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "rope_parameters": QWEN3_8_27B["text_config"]["rope_parameters"],
     },
     "muse": {"architecture": "muse_glimmer", "dtype": torch.bfloat16},
     "muse-unusual": {
@@ -89,7 +101,7 @@ def test_log_probabilities_match_transformers(tmp_path, name):
     check_against_transformers(folder, random_tokens(210))
 
 
-@pytest.mark.parametrize("name", ["llama-3-rope", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama-3-rope", "qwen2", "qwen3", "hybrid", "muse"])
 def test_log_probabilities_match_transformers_far_into_the_context(tmp_path, name):
     check_against_transformers(make_target(tmp_path, **MODELS[name]), random_tokens(2100))
 

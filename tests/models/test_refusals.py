@@ -143,4 +143,4 @@ def test_a_width_that_cannot_be_quantized_is_named(refused, tmp_path, tiny_targe
 
 def test_a_model_that_will_not_fit_is_refused(refused, monkeypatch, tiny_target):
     monkeypatch.setattr(machine, "available_memory", lambda: 400_000)
-    refused(MemoryLimitError, ["does not fit", "0.40 MB", "q4_0"], tiny_target)
+    refused(MemoryLimitError, ["does not fit", "0.40 MB", "smaller model"], tiny_target)

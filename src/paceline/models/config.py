@@ -17,7 +17,6 @@ from paceline.models.settings import (
     Positive,
     RopeConfig,
     Settings,
-    StoredSettings,  # noqa: F401
     refuse_unless,
 )
 
