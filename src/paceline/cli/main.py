@@ -10,6 +10,7 @@ from paceline.cli.chat import chat
 from paceline.cli.check import check
 from paceline.cli.generate import generate
 from paceline.cli.options import with_option_groups
+from paceline.cli.serve import serve
 from paceline.cli.terminal import say, showing_progress
 from paceline.cli.train import train
 from paceline.errors import PacelineError
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 app.command()(with_option_groups(generate))
 app.command()(with_option_groups(chat))
+app.command()(with_option_groups(serve))
 app.command()(with_option_groups(bench))
 app.command()(with_option_groups(train))
 app.command()(with_option_groups(check))

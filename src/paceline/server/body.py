@@ -1,0 +1,62 @@
+"""Reads a request's JSON, within limits on its size and depth."""
+
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from paceline.server.errors import ApiError
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_NESTING = 64
+MAX_VALUES = 2**21  # a value takes far more memory parsed than written
+
+
+async def read_body(request: Request) -> bytearray:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        _check_size(len(body))
+    return body
+
+
+def parse_object(body: bytes | bytearray) -> dict[str, Any]:
+    """The fields of a JSON object. One that is null counts as not given."""
+    try:
+        fields = from_json(body, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise _too_deep() from None
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "The body should be a JSON object, in braces.")
+    _check_shape(fields)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
+
+
+def _check_shape(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    values = 0
+    for _ in range(MAX_NESTING):
+        values += sum(map(len, level))
+        if values > MAX_VALUES:
+            raise ApiError(413, f"The body has over {MAX_VALUES} values. Send less at once.")
+        level = [
+            item
+            for container in level
+            for item in (container.values() if type(container) is dict else container)
+            if type(item) in (dict, list)
+        ]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"The body is nested over {MAX_NESTING} levels deep. Flatten it.")

@@ -1,0 +1,114 @@
+"""Turns a request's fields into sequences. This tokenizes and compiles, so it runs on a worker."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.engine.sequence import Sequence
+from paceline.llm import LLM
+from paceline.requests import ChatSettings
+from paceline.sampling.params import SamplingParams
+from paceline.server.errors import ApiError, bad_field
+from paceline.server.schemas import (
+    ChatFields,
+    CompletionFields,
+    ConversationFields,
+    GenerationFields,
+    SamplingFields,
+)
+
+
+@dataclass(frozen=True)
+class Order:
+    fields: GenerationFields
+    sequences: list[Sequence]  # `n` for the first prompt, then `n` for the next
+    echoes: list[str] | None = None  # the text to put before each prompt's replies
+
+
+def chat_order(llm: LLM, fields: ChatFields) -> Order:
+    params = _params(fields)
+    chat = ChatSettings(fields.tools or None, fields.tool_choice, fields.parallel_tool_calls)
+    prompt = encode_conversation(llm, fields)
+    _check_fit(llm, prompt, "messages")
+    return Order(fields, _sequences(llm, fields, [prompt], params, chat))
+
+
+def completion_order(llm: LLM, fields: CompletionFields) -> Order:
+    params = _params(fields)
+    prompts = [llm.requests.encode(prompt) for prompt in fields.prompts]
+    for prompt in prompts:
+        _check_fit(llm, prompt, "prompt")
+    sequences = _sequences(llm, fields, prompts, params, None)
+    if not fields.echo:
+        return Order(fields, sequences)
+    texts = [p if isinstance(p, str) else llm.tokenizer.decode(p) for p in fields.prompts]
+    return Order(fields, sequences, texts)
+
+
+def encode_conversation(llm: LLM, fields: ConversationFields) -> list[int]:
+    if taken := {"messages", "tools", "self"} & fields.chat_template_kwargs.keys():
+        message = f"chat_template_kwargs may not set {min(taken)!r}. Leave it out."
+        raise bad_field("chat_template_kwargs", message)
+
+    def encode(effort: str | None) -> list[int]:
+        arguments: dict[str, Any] = {"add_generation_prompt": fields.add_generation_prompt}
+        if effort:
+            arguments |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        arguments |= fields.chat_template_kwargs
+        return llm.requests.encode_chat(fields.messages, fields.tools or None, **arguments)
+
+    prompt = encode(fields.reasoning_effort)
+    if fields.reasoning_effort not in (None, "none") and prompt == encode("none"):
+        raise bad_field(
+            "reasoning_effort",
+            "reasoning_effort has no effect on this model's chat template. Leave it out.",
+        )
+    return prompt
+
+
+def _params(fields: GenerationFields) -> SamplingParams:
+    values = {name: getattr(fields, name) for name in SamplingFields.model_fields}
+    values["max_tokens"] = fields.max_completion_tokens or fields.max_tokens
+    if fields.response_format and (structure := fields.response_format.structured_outputs()):
+        if fields.structured_outputs:
+            message = "response_format and structured_outputs are both set. Give one."
+            raise bad_field("response_format", message)
+        values["structured_outputs"] = structure
+    try:
+        values["logit_bias"] = {int(key): bias for key, bias in (fields.logit_bias or {}).items()}
+    except ValueError:
+        message = 'The keys of logit_bias should be token ids, as in {"42": -5}.'
+        raise bad_field("logit_bias", message) from None
+    return SamplingParams(**values, logprobs=fields.alternatives)
+
+
+def _check_fit(llm: LLM, prompt: list[int], name: str) -> None:
+    """Clients look for this code, and for its first words, to know that they should trim."""
+    if len(prompt) >= llm.max_model_len:
+        raise ApiError(
+            400,
+            f"This model's maximum context length is {llm.max_model_len} tokens, and the prompt "
+            f"has {len(prompt)}, which leaves no room for a reply. Shorten it.",
+            "context_length_exceeded",
+            name,
+        )
+
+
+def _sequences(
+    llm: LLM,
+    fields: GenerationFields,
+    prompts: list[list[int]],
+    params: SamplingParams,
+    chat: ChatSettings | None,
+) -> list[Sequence]:
+    sequences = [
+        llm.requests.sequence(prompt, params, choice, chat, fields.speculate)
+        for prompt in prompts
+        for choice in range(fields.n)
+    ]
+    if salt := fields.cache_salt if fields.cache_prompt else secrets.token_hex():
+        digest = hashlib.sha256(salt.encode()).digest()
+        for sequence in sequences:
+            sequence.cache_salt = digest
+    return sequences
