@@ -122,7 +122,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         with self.engine.turns.take():
-            self.engine.pool.trim(0)
+            self.engine.pool.clear()
 
     def _start(self, choice: DraftChoice) -> None:
         self.engine, self.max_model_len = self._loader.engine(choice)

@@ -1,27 +1,49 @@
 """Turns text and conversations into sequences for the engine. Any thread may, at any time."""
 
 import copy
+import functools
+import threading
 import time
 from collections.abc import Callable, Mapping, Set
 from collections.abc import Sequence as Items
 from numbers import Integral
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 
 from paceline.checkpoint.source import Checkpoint
 from paceline.engine.sequence import Sequence
 from paceline.errors import CheckpointError, RequestError
+from paceline.models.config import text_settings
+from paceline.sampling.grammar import Grammar
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import Sampler
+from paceline.text.formats import ReplyFormat
+from paceline.text.reply import ReplyParser
+from paceline.text.rules import Rules
 from paceline.text.stream import TextStream
 from paceline.text.tokenizer import Tokenizer
 from paceline.text.tools import ChatSettings, Tools
+
+if TYPE_CHECKING:
+    from paceline.sampling.compiler import GrammarCompiler
 
 __all__ = ["ChatSettings", "Conversation", "Prompt", "Requests", "is_token", "listed"]
 
 Conversation: TypeAlias = Items[Mapping[str, Any]]
 Prompt: TypeAlias = str | Items[int]
+T = TypeVar("T")
 
 _LONGEST_TOKEN = 256  # characters; text longer than a context of these is refused unread
+
+
+class _Once(Generic[T]):
+    """Made on first use, by whichever thread comes first."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._lock = functools.cache(make), threading.Lock()
+
+    def get(self) -> T:
+        with self._lock:
+            return self._make()
 
 
 class Requests:
@@ -32,6 +54,8 @@ class Requests:
         named = {*_end_tokens(checkpoint, generation), tokenizer.eos_token_id}
         self.end_tokens = {t for t in named if t is not None and 0 <= t < vocab_size}
         self.max_model_len, self.clock = 0, time.perf_counter
+        self._format = _Once(lambda: ReplyFormat(tokenizer))
+        self._compiler = _Once(self._make_compiler)
 
     def for_engine(self, max_model_len: int, clock: Callable[[], float]) -> Self:
         """A twin that makes sequences for one engine, and shares all else."""
@@ -79,8 +103,8 @@ class Requests:
         params = (params or SamplingParams()).over(self.defaults)
         params.check_vocabulary(self.vocab_size)
         self._check_prompt(prompt_ids)
-        parser = None
-        sampler = Sampler(params, prompt_ids, self.end_tokens, choice)
+        parser, grammar = self._frame(prompt_ids, params, chat)
+        sampler = Sampler(params, prompt_ids, self.end_tokens, choice, grammar)
         if params.min_tokens and len(sampler.end_tokens) == self.vocab_size:
             raise RequestError(
                 "Every token is a stop token, so min_tokens leaves none to choose. "
@@ -90,6 +114,20 @@ class Requests:
         room = self.max_model_len - len(prompt_ids)
         max_tokens = min(params.max_tokens or room, room)
         return Sequence(prompt_ids, sampler, text, max_tokens, now, parser, speculate)
+
+    def _frame(
+        self, prompt: list[int], params: SamplingParams, chat: ChatSettings | None
+    ) -> tuple[ReplyParser | None, Grammar | None]:
+        rules, parser = self._format.get().rules() if chat else Rules(), None
+        start = params.structured_outputs.rule(rules) if params.structured_outputs else None
+        if chat:
+            parser, start = self._format.get().frame(prompt, chat, rules, start)
+        return parser, self._compiler.get().start(rules.grammar(start)) if start else None
+
+    def _make_compiler(self) -> "GrammarCompiler":
+        from paceline.sampling.compiler import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, self.vocab_size, self.end_tokens)
 
     def _check_prompt(self, prompt: list[int]) -> None:
         if not prompt:
@@ -114,7 +152,8 @@ class Requests:
 
 
 def _end_tokens(checkpoint: Checkpoint, generation: Mapping[str, Any]) -> list[int]:
-    settings = (config.get("eos_token_id") for config in (generation, checkpoint.config))
+    configs = generation, checkpoint.config, text_settings(checkpoint.config)
+    settings = (config.get("eos_token_id") for config in configs)
     given: Any = next((setting for setting in settings if setting is not None), [])
     tokens = given if isinstance(given, list) else [given]
     if not all(type(token) is int for token in tokens):

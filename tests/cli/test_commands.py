@@ -45,6 +45,23 @@ def test_sampling_options_reach_the_engine(paceline, tiny_target, llm):
     assert len(reply["logprobs"]) == 12
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        ["--regex", r"\[1\]"],
+        ["--json-schema", '{"const": [1]}'],
+        ["--structured-outputs", '{"choice": ["[1]"]}'],
+    ],
+)
+def test_the_reply_can_be_given_a_form(paceline, tiny_target, option):
+    assert paceline("generate", tiny_target, "Hi", *option, *ENGINE).out == "[1]\n"
+
+
+def test_two_forms_are_refused(paceline):
+    result = paceline("generate", "model", "Hi", "--regex", "a", "--json-schema", "{}")
+    assert (result.status, "only one" in result.err) == (2, True)
+
+
 def test_stop_strings_can_be_repeated(paceline, tiny_target):
     options = ["--logit-bias", '{"65": 100}', "--stop", "AA", "--stop", "B", *TWELVE_TOKENS]
     reply = json.loads(paceline("generate", tiny_target, "Hi", "--json", *options).out)

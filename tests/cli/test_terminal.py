@@ -24,7 +24,8 @@ class ScriptedModel:
     def stream(self, prompt, params):
         self.prompts.append(prompt)
         for step in self.script:
-            yield Chunk(step if isinstance(step, str) else step() or "", [1])
+            text = step if isinstance(step, str) else step() or ""
+            yield text if isinstance(text, Chunk) else Chunk(text, [1], content=text)
         text = "".join(step for step in self.script if isinstance(step, str))
         yield Chunk("", [2], Completion(text, [1] * 6, [0], "stop", None, STATS))
 
@@ -49,6 +50,15 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(paceline, m
     result = paceline("generate", "model", "Hi")
     assert (result.status, result.out) == (0, "Hello\n")
     assert result.err == "Compiling kernels\n6 tokens, 41.3 tokens/s, acceptance length 2.50\n"
+
+
+def test_reasoning_goes_to_standard_error_and_stays_out_of_the_history(paceline, model):
+    model.script.insert(0, lambda: Chunk("<think>Hm\x1b", [1], reasoning="Hm\x1b"))
+    result = paceline("generate", "model", "Hi", terminal=True)
+    assert result.out == "Hello\n"
+    assert result.err.startswith("Thinking:\nHm\\x1b\n\n6 tokens")
+    paceline("chat", "model", stdin=b"a\nb\n")
+    assert contents(model.prompts[-1]) == ["a", "Hello", "b"]
 
 
 def test_a_terminal_gets_control_characters_escaped_and_a_pipe_gets_them_intact(paceline, model):

@@ -26,7 +26,7 @@ HEADER_TEMPLATE = """{{- eos_token }}
     {{- '<|im_start|>' + message['role'] + '\\n\\n' + message['content'] | trim + '<|im_end|>' }}
 {% endfor %}
 """
-THINKING_TEMPLATE = """{%- set state = namespace(last=0) %}
+THINKING_TEMPLATE = """{%- set state = namespace(last=0) %}{{ tools is none }}
 {%- for message in messages[::-1] if message.role == 'user' %}
     {%- set state.last = loop.index %}
 {%- endfor %}
@@ -69,7 +69,7 @@ def test_chats_encode_as_in_transformers(any_tokenizer, reference, messages):
 
 @pytest.mark.parametrize("template", [HEADER_TEMPLATE, THINKING_TEMPLATE], ids=["header", "think"])
 @pytest.mark.parametrize(
-    "arguments", [{}, {"enable_thinking": False, "tools": [{"name": "<é>", "about": "x"}]}]
+    "arguments", [{}, {"enable_thinking": False, "tools": [{"name": "f", "about": "<é>"}]}]
 )
 def test_a_template_file_wins_and_renders_as_in_transformers(target_copy, template, arguments):
     (target_copy / "chat_template.jinja").write_text(template)
@@ -123,7 +123,7 @@ def test_text_parts_are_joined(byte_tokenizer):
         ([*HELLO, {"role": "usr", "content": "x"}], r"messages\[1\].role is 'usr'"),
         ([{"role": "user"}], "needs a content"),
         ([{"role": "user", "content": 3}], "content is 3"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "each part should be"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
         ([{"role": "user", "content": "a\ud83d"}], r"lone surrogate U\+D83D"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Shows one reply: its text on standard output, then its figures on standard error."""
+"""Shows one reply: the answer on standard output, and reasoning and figures on standard error."""
 
 import dataclasses
 import json
@@ -13,13 +13,20 @@ if TYPE_CHECKING:
 
 
 def show_reply(chunks: "Iterable[Chunk]", as_json: bool) -> str:
-    """Print the chunks as they come, or the completion as JSON. Return the reply's text."""
-    pieces, completion = [], None
+    """Print the chunks as they come, or the completion as JSON. Return the answer."""
+    pieces, completion, thinking = [], None, False
     for chunk in chunks:
-        pieces.append(chunk.text)
+        pieces.append(chunk.content)
         completion = chunk.completion
-        if not as_json:
-            write(chunk.text, sys.stdout)
+        if as_json:
+            continue
+        if chunk.reasoning:
+            write(("" if thinking else "Thinking:\n") + chunk.reasoning, sys.stderr)
+            thinking = True
+        if thinking and (chunk.content or completion):
+            say("\n")
+            thinking = False
+        write(chunk.content, sys.stdout)
     if not as_json:
         write("\n", sys.stdout)
     if completion is not None:  # an interrupted reply has none

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,9 @@ logger = logging.getLogger("paceline")
 class Guesses(NamedTuple):
     scores: Scores
     matches: Sequence[int] = ()  # from lookup: how many tokens of context each guess repeats
+
+    def only(self, wanted: np.ndarray) -> "Guesses":
+        return Guesses(self.scores.take(wanted), list(compress(self.matches, wanted)))
 
 
 class Drafter(Protocol):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence as Items
 
 from paceline.backends.batch import Place
+from paceline.drafting.scout import Scout
 from paceline.outputs import Chunk, Completion, FinishReason, Source, Stats
 from paceline.sampling.sampler import Sampler
 from paceline.text.reply import Parts, ReplyParser
@@ -24,6 +25,7 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + max_tokens
         self.sampler, self.text, self.parser, self.speculate = sampler, text, parser, speculate
+        self.scout = Scout(sampler.grammar) if sampler.grammar else None
         self.pieces: list[str] = []  # the text that each token of the reply released
         self.sources: list[Source] = []
         self.tokens_read = 0
@@ -32,6 +34,7 @@ class Sequence:
         self.error: Exception | None = None
 
         self.place = Place([])
+        self.cache_salt = b""  # only sequences with the same one share pages
         self.page_keys: list[bytes] = []
         self.computed = 0  # tokens in the cache; all but the newest, while decoding
 
@@ -71,18 +74,20 @@ class Sequence:
         if self.generated == 1:
             self.first_token_at = now
         piece = ""
-        if token in self.sampler.end_tokens:
+        if ends := token in self.sampler.end_tokens:
             self.finish_reason = "stop"
         else:
             may_stop = self.generated >= self.sampler.params.min_tokens
             piece = self.text.push(token, may_stop)
-            if self.text.stopped:
+            if self.text.stopped or (self.sampler.grammar and self.sampler.grammar.complete):
                 self.finish_reason = "stop"
             elif len(self.tokens) == self.max_length:
                 self.finish_reason = "length"
         if self.finished:
             piece += self.text.finish()
         self.pieces.append(piece)
+        if self.parser:
+            self.parser.push(None if ends else token, piece, self.text.decoded, self.finished)
 
     def read(self) -> Chunk:
         """What is new since the last call. Raises the request's error. Needs the engine's turn."""

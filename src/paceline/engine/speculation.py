@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from paceline.drafting.base import Drafter
+from paceline.drafting.base import Drafter, Guesses
 from paceline.drafting.tree import Node, Tree
 from paceline.engine.sequence import Sequence
 from paceline.outputs import Source
@@ -67,9 +67,9 @@ class FixedChain:
                 break
             ends = [trees[sequence].nodes[-1] for sequence in growing]
             for sequence, end, guesses in zip(growing, ends, self.drafter.guess(ends), strict=True):
-                if guesses:
-                    draws[sequence].append(self._pick(sequence, guesses.scores, depth))
-                    source: Source = "lookup" if guesses.matches else "draft"
+                if found := _within_grammar(sequence, end, guesses):
+                    scores, source = found
+                    draws[sequence].append(self._pick(sequence, scores, depth))
                     trees[sequence].add(Node(sequence, draws[sequence][-1].token, end, source))
         return [self._proposal(s, trees[s], draws[s]) for s in sequences]
 
@@ -96,3 +96,18 @@ class FixedChain:
             return Proposal(tree)
         method, sampler = self.rejection_method, sequence.sampler
         return Proposal(tree, lambda logits: rejection.verify(method, sampler, draws, logits))
+
+
+def _within_grammar(
+    sequence: Sequence, node: Node, guesses: Guesses | None
+) -> tuple[Scores, Source] | None:
+    """What to guess from after the node, and whose idea that is."""
+    scout = sequence.scout
+    if scout and (token := scout.forced(node)) is not None:
+        return Scores(np.array([token]), np.zeros(1, np.float32)), "grammar"
+    if guesses is None:
+        return None
+    scores = guesses.scores
+    if scout:
+        scores = scores.take(scout.permitted(node, scores))
+    return (scores, "lookup" if guesses.matches else "draft") if len(scores.tokens) else None

@@ -19,17 +19,17 @@ def walk(
     def row_logits(row: int) -> np.ndarray:
         return logits.row(first + row)
 
+    def best() -> int:
+        return logits.best(first + path[-1])
+
     sampler, alternatives = sequence.sampler, sequence.sampler.params.logprobs
     path = [0]
     try:
         judged = proposal.judge(row_logits) if proposal.judge else None
         while not sequence.finished:
             row = path[-1]
-            if judged:
-                token = judged[len(path) - 1]
-            elif sampler.takes_the_best:
-                token = logits.best(first + row)
-            else:
+            token = judged[len(path) - 1] if judged else sampler.shortcut(best)
+            if token is None:
                 token = sampler.choose(row_logits(row))
             if alternatives is not None:
                 sequence.logprobs.append(log_probabilities(row_logits(row), token, alternatives))

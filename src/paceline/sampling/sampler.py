@@ -3,11 +3,12 @@
 import copy
 import secrets
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from paceline.sampling.filters import Scores, filtered, tempered
+from paceline.sampling.grammar import Grammar
 from paceline.sampling.noise import Noise, Purpose
 from paceline.sampling.params import SamplingParams
 
@@ -21,8 +22,9 @@ class Sampler:
         prompt: Sequence[int],
         end_tokens: Collection[int],
         choice: int = 0,
+        grammar: Grammar | None = None,
     ) -> None:
-        self.params, self.choice = params, choice
+        self.params, self.choice, self.grammar = params, choice, grammar
         self.temperature = max(params.temperature, _COLDEST) if params.temperature else 0.0
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.end_tokens = frozenset(params.stop_token_ids).union(
@@ -37,19 +39,32 @@ class Sampler:
     @property
     def takes_the_best(self) -> bool:
         """Whether the next token is simply the largest logit, so that the rest need not be read."""
-        return not (self.temperature or self._adjusts)
+        return not (self.temperature or self._adjusts or self.grammar)
+
+    def shortcut(self, best: Callable[[], int]) -> int | None:
+        """The next token, if no more of the row decides it than which logit is the largest."""
+        if self.grammar and self.grammar.forced:
+            return self.grammar.forced[0]
+        if self.temperature or self._adjusts:
+            return None
+        token = best()
+        return token if not self.grammar or self.grammar.allows(token, self.end_tokens) else None
 
     def choose(self, logits: np.ndarray) -> int:
-        if not self.temperature:
-            return int(self._adjusted(logits).argmax())
-        return self.noise(Purpose.CHOICE).sample(*self.distribution(logits))
+        if self.temperature:
+            return self.noise(Purpose.CHOICE).sample(*self.distribution(logits))
+        if self.grammar:
+            tokens, values = self._candidates(logits)
+            return int(tokens[values.argmax()])
+        return int(self._adjusted(logits).argmax())
 
     def distribution(self, logits: np.ndarray) -> Scores:
         """The next token is a draw from the softmax of these."""
-        scores = Scores(np.arange(len(logits)), self._adjusted(logits))
-        return filtered(tempered(scores, self.temperature), self.params)
+        return filtered(tempered(self._candidates(logits), self.temperature), self.params)
 
     def record(self, token: int) -> None:
+        if self.grammar:
+            self.grammar.advance(token)
         self.chosen += 1
         if self.repeats_matter:
             self.seen.add(token)
@@ -76,7 +91,18 @@ class Sampler:
         """A copy that can be run ahead over tokens that may not stand."""
         twin = copy.copy(self)
         twin.seen, twin.counts = self.seen.copy(), self.counts.copy()
+        twin.grammar = self.grammar and self.grammar.fork()
         return twin
+
+    def _candidates(self, logits: np.ndarray) -> Scores:
+        if not self.grammar:
+            return Scores(np.arange(len(logits)), self._adjusted(logits))
+        tokens = self.grammar.allowed(
+            self.end_tokens if self.chosen >= self.params.min_tokens else ()
+        )
+        values = self._adjusted(logits)[tokens]
+        # The grammar outranks min_tokens, where that bars all that it allows.
+        return Scores(tokens, values if values.max() > -np.inf else logits[tokens])
 
     @property
     def _adjusts(self) -> bool:

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from paceline.errors import RequestError
 from paceline.text.limits import bounded_json, check_length
+from paceline.text.rules import Rules
 
 
 class Structure(BaseModel):
@@ -41,3 +43,24 @@ class Structure(BaseModel):
         if sum(value is not None for _, value in self) != 1:
             raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
         return self
+
+    def rule(self, rules: Rules) -> str:
+        from llguidance import gbnf_to_lark, regex_to_lark
+
+        if self.regex is not None:
+            return rules.lark(
+                f"start: /{regex_to_lark(self.regex, 'dw')}/" if self.regex else 'start: ""'
+            )
+        if self.choice is not None:
+            return rules.choice(self.choice)
+        if self.grammar is None:
+            return rules.schema(
+                {"type": "object"} if self.json_schema is None else self.json_schema
+            )
+        try:
+            return rules.lark(gbnf_to_lark.any_to_lark(self.grammar))
+        except Exception as error:  # the library raises nothing narrower
+            raise RequestError(
+                f"The grammar is neither Lark, with a `start:` rule, nor GBNF "
+                f"({str(error)[:300]}). Correct it."
+            ) from error

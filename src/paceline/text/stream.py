@@ -15,6 +15,7 @@ class TextStream:
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]
     ) -> None:
         self.stopped = False
+        self.decoded = 0  # characters, released or not
         self._tokenizer = tokenizer
         self._stops = tuple(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -35,6 +36,7 @@ class TextStream:
         if self.stopped:
             return ""
         pending = self._held + self._decode(token)
+        self.decoded += len(pending) - len(self._held)
         stop = self._first_stop(pending) if may_stop else None
         self.stopped = stop is not None
         end = self._possible_stop(pending) if stop is None else stop

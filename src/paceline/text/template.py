@@ -13,9 +13,18 @@ from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
 
 from paceline.errors import CheckpointError, RequestError, describe
+from paceline.text.tool_prompt import with_tools_as_text
 
 
 def _join_text_parts(content: object) -> object:
@@ -24,8 +33,40 @@ def _join_text_parts(content: object) -> object:
     for part in content:
         is_text = isinstance(part, dict) and part.get("type") == "text"
         if not (is_text and isinstance(part.get("text"), str)):
-            raise ValueError("each part should be {'type': 'text', 'text': '...'}")
+            raise ValueError(
+                "Paceline reads only text, so each part should be {'type': 'text', 'text': '...'}"
+            )
     return "\n".join(part["text"] for part in content)
+
+
+def _read_arguments(arguments: object) -> object:
+    """OpenAI's API carries them as JSON text, but templates expect the object."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        return json.loads(arguments.strip() or "{}")
+    except ValueError as error:
+        raise ValueError(f"it should be a JSON object ({error})") from None
+
+
+class _Function(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    name: str
+    arguments: Annotated[dict[str, JsonValue], BeforeValidator(_read_arguments)] = {}
+
+
+class _Call(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+
+    type: Literal["function"] = "function"
+    function: _Function
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap(cls, call: object) -> object:
+        """A call may be just its name and arguments."""
+        return {"function": call, **call} if isinstance(call, dict) else call
 
 
 class _Message(BaseModel):
@@ -33,10 +74,11 @@ class _Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
     content: Annotated[str | None, BeforeValidator(_join_text_parts)] = None
+    tool_calls: list[_Call] | None = None
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
-        if self.content is None and not (self.model_extra or {}).get("tool_calls"):
+        if self.content is None and not self.tool_calls:
             raise ValueError("it needs a content")
         return self
 
@@ -56,10 +98,16 @@ def check_messages(messages: object) -> list[dict[str, Any]]:
             f"Invalid conversation: {describe(error)}. Give a list of messages such as "
             "[{'role': 'user', 'content': 'Hello'}]."
         ) from error
-    return [
-        {**message.model_dump(exclude_none=True), "content": message.content or ""}
-        for message in conversation.messages
-    ]
+    return [_as_dictionary(message) for message in conversation.messages]
+
+
+def _as_dictionary(message: _Message) -> dict[str, Any]:
+    plain = message.model_dump(exclude_none=True) | {"content": message.content or ""}
+    if not message.tool_calls:  # Llama 3's template asks only whether the key is there
+        plain.pop("tool_calls", None)
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    return plain
 
 
 class ChatTemplate:
@@ -72,16 +120,22 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _now, "tools": None, "documents": None}
         try:
-            self._template = environment.from_string(text, globals={**names, **special_tokens})
+            parsed = environment.parse(text)
+            self._template = environment.from_string(parsed, globals={**names, **special_tokens})
         except TemplateError as error:
             raise CheckpointError(
                 f"The chat template of {source} is not valid Jinja ({error}). Repair it, or "
                 "give raw text instead of messages (--raw)."
             ) from error
-        self._source = source
+        self.text, self._source = text, source
+        self.knows_tools = any(name.name == "tools" for name in parsed.find_all(nodes.Name))
 
     def render(self, messages: list[dict[str, Any]], arguments: Mapping[str, Any]) -> str:
         """Return the prompt's text, ending where the assistant's reply begins."""
+        if "developer" not in self.text:  # some templates skip a role that they do not know
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if not self.knows_tools:
+            messages = with_tools_as_text(messages, arguments.get("tools"))
         try:
             return self._template.render(
                 {"add_generation_prompt": True, **arguments, "messages": messages}

@@ -10,8 +10,9 @@ import tokenizers
 from paceline.checkpoint import layout
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import CheckpointError, RequestError
-from paceline.text.control import ControlGuard
+from paceline.text.control import ControlGuard, encode
 from paceline.text.template import ChatTemplate, check_messages
+from paceline.text.tools import Tools, check_tools
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of one byte
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -34,40 +35,48 @@ class Tokenizer:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self.name = checkpoint, checkpoint.name
         self._config = checkpoint.read_json(layout.TOKENIZER_CONFIG)
         self._special_tokens = _named_tokens(checkpoint.read_json(layout.SPECIAL_TOKENS))
         self._special_tokens |= _named_tokens(self._config)
         self._backend = _load_backend(checkpoint, self._config)
         self._guard = ControlGuard(self._backend)
+        self.control_tokens = {i: token.content for i, token in self._guard.tokens.items()}
+        self.response_template: Any = self._config.get("response_template")
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["aĠ"]) == "a "
         eos_token = self._special_tokens.get("eos_token")
         self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
 
-    def encode(self, text: str) -> list[int]:
-        """Encode raw text, with any start token that the model expects.
+    def encode(self, text: str, start: bool = True) -> list[int]:
+        """Encode raw text; with `start`, after any start token that the model expects.
 
         Raw text is the caller's own template, so control tokens in it are read as such.
         """
         self._check_vocabulary()
-        return list(self._backend.encode(_checked(text)).ids)
+        return encode(self._backend, _checked(text), start)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        /,
+        tools: Tools | None = None,
+        **template_arguments: Any,
     ) -> list[int]:
         """Encode a conversation up to the start of the assistant's reply.
 
-        Control tokens that the messages spell out stay text.
+        Control tokens that the messages, tools or arguments spell out stay text.
         """
         self._check_vocabulary()
-        protected = self._guard.protect(check_messages(messages))
-        rendered = self._template.render(protected, template_arguments)
-        return self._guard.encode(_checked(rendered))
+        check_tools(tools)
+        template, guard = self.template_for_tools if tools else self._template, self._guard
+        protected = [guard.protect_message(message) for message in check_messages(messages)]
+        arguments = guard.protect({**template_arguments, "tools": tools or None})
+        return guard.encode(_checked(template.render(protected, arguments)))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the tokens' text, without special tokens."""
-        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """Return the tokens' text. Special tokens are left out, unless `special`."""
+        return str(self._backend.decode(list(ids), skip_special_tokens=not special))
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return what one token adds in the middle of a text, which may be part of a character.
@@ -75,7 +84,7 @@ class Tokenizer:
         Special tokens, and ids that only pad the model's vocabulary, add nothing.
         """
         spelling = self._backend.id_to_token(token_id)
-        if spelling is None or token_id in self._guard.tokens:
+        if spelling is None or token_id in self._guard.special:
             return b""
         if self._is_byte_level:
             if all(character in _BYTE_OF for character in spelling):
@@ -97,13 +106,24 @@ class Tokenizer:
             )
 
     @cached_property
+    def template_for_tools(self) -> ChatTemplate:
+        text = self._template_text("tool_use")
+        return self._template if text in (None, self._template.text) else self._compile(text)
+
+    @cached_property
     def _template(self) -> ChatTemplate:
         """Compiled on first use: raw prompts need no template, not even a valid one."""
+        return self._compile(self._template_text("default"))
+
+    def _template_text(self, name: str) -> Any:
         text: Any = self._checkpoint.read_text(layout.CHAT_TEMPLATE)
         text = self._config.get("chat_template") if text is None else text
         if isinstance(text, list):  # several, by name
-            defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
-            text = next(defaults, {}).get("template")
+            named = (t for t in text if isinstance(t, dict) and t.get("name") == name)
+            return next(named, {}).get("template")
+        return text
+
+    def _compile(self, text: object) -> ChatTemplate:
         if not text or not isinstance(text, str):
             raise RequestError(
                 f"{self._checkpoint.name} has no chat template, so it is probably a base model. "

@@ -36,7 +36,7 @@ class ChatSettings:
         offered = check_tools(tools)
         if not isinstance(parallel_tool_calls, bool):
             raise RequestError("parallel_tool_calls should be true or false.")
-        self.offers_tools, self.several = bool(offered), parallel_tool_calls
+        self.offered, self.several = [tool.name for tool in offered], parallel_tool_calls
         self.must_call = tool_choice not in (None, "auto", "none")
         if isinstance(tool_choice, Mapping):
             offered, self.several = [_named(tool_choice, offered)], False

@@ -39,6 +39,11 @@ class Candidate(Node):
         self.drafted = False  # whether the draft was asked what follows
 
     @property
+    def is_forced(self) -> bool:
+        """Whether the grammar has settled what follows."""
+        return bool(self.children) and self.judge is None
+
+    @property
     def can_branch(self) -> bool:
         return self.children is None and self.depth < min(self.sequence.room, MAX_TREE_NODES - 1)
 
@@ -53,13 +58,18 @@ class Candidate(Node):
             child.source = "draft" if is_drafts_own(features) else "lookup"
             self.children.append(child)
 
+    def force(self, token: int) -> None:
+        """Gives the node the one child that its grammar allows. There is nothing to learn here."""
+        child = Candidate(self.sequence, self.record, token, self)
+        child.reach, child.source, self.children = self.reach, "grammar", [child]
+
     def settle(self, token: int) -> "Candidate | None":
         """Learns from the token that did follow this node, and returns that child."""
         right = None
         for child in self.children or ():
-            assert self.judge is not None
-            model, bias = self.judge
-            model.learn(child.features, bias, child.odds, child.token == token)
+            if self.judge:
+                model, bias = self.judge
+                model.learn(child.features, bias, child.odds, child.token == token)
             if child.token == token:
                 right = child
         return right

@@ -43,7 +43,7 @@ class DraftPacer:
         needs = {
             node: rows
             for node in frontier
-            if node.parent is None or (isinstance(node.parent, Candidate) and node.parent.drafted)
+            if _draft_can_help(node)
             if (rows := self.draft.rows_needed(node)) is not None
         }
         costly = {node: rows for node, rows in needs.items() if rows}
@@ -73,6 +73,8 @@ class DraftPacer:
                 reaches[node.sequence].append(node.reach)
         for root in roots:
             record = root.record
+            if root.is_forced:  # says nothing of the draft
+                continue
             if root.drafted:
                 found = reaches[root.sequence] + [0.0] * len(_HOPEFUL_REACHES)
                 _move(record.reaches, found, 0.5 if record.idle_rounds else _OWN_STEP)
@@ -140,6 +142,11 @@ class DraftPacer:
         return first + later, max(
             0.0, self.costs.seconds(sum(needs.values()), count, context) - first
         )
+
+
+def _draft_can_help(node: Candidate) -> bool:
+    """A round that opens with forced tokens has its guesses already."""
+    return node.parent.drafted if isinstance(node.parent, Candidate) else not node.is_forced
 
 
 def _gain(

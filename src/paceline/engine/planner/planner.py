@@ -71,7 +71,7 @@ class Planner:
 
     def propose(self, sequences: Items[Sequence], prompt_rows: int) -> list[Proposal]:
         self.round, self.started = None, self.clock()
-        if self.allowance < 0 or not any(sequence.speculate for sequence in sequences):
+        if not any(map(self._is_worth_planning, sequences)):
             return [Proposal(Tree(Node.root(sequence))) for sequence in sequences]
         roots = [self._root(sequence) for sequence in sequences]
         context = sum(root.record.length for root in roots) / len(roots)
@@ -113,6 +113,10 @@ class Planner:
         for drafter in self.drafters:
             drafter.forget(sequence)
 
+    def _is_worth_planning(self, sequence: Sequence) -> bool:
+        grammar = sequence.sampler.grammar
+        return sequence.speculate and (self.allowance >= 0 or bool(grammar and grammar.forced))
+
     def _root(self, sequence: Sequence) -> Candidate:
         if sequence not in self.records:
             self.records[sequence] = Record(self.pacer.usual_reaches if self.pacer else ())
@@ -149,11 +153,11 @@ class Planner:
             found = self.lookup.guess(frontier) if self.lookup else [None] * len(frontier)
             features = {}
             for node, guesses in zip(frontier, found, strict=True):
-                features[node] = lookup_features(guesses, node.depth)
-                node.branch(features[node], self.odds.lookup_alone, node.record.lookup_bias)
+                features[node] = self._add_lookup(node, guesses)
             if self.pacer:
                 for node, guesses in self.pacer.ask(frontier, chosen, market, context):
-                    self._add_draft(node, guesses, features[node])
+                    if not node.is_forced:
+                        self._add_draft(node, guesses, features[node])
             nodes += [child for node in frontier for child in node.children or ()]
             nodes.sort(key=lambda node: -node.reach)
             count, profit = market.best([node.reach for node in nodes])
@@ -165,8 +169,22 @@ class Planner:
             self.pacer.end_round(roots, nodes)
         return chosen, profit
 
+    def _add_lookup(self, node: Candidate, guesses: Guesses | None) -> dict[int, Features]:
+        if scout := node.sequence.scout:
+            if (token := scout.forced(node)) is not None:
+                node.force(token)
+                return {}
+            guesses = guesses and guesses.only(scout.permitted(node, guesses.scores))
+        features = lookup_features(guesses, node.depth)
+        node.branch(features, self.odds.lookup_alone, node.record.lookup_bias)
+        return features
+
     def _add_draft(self, node: Candidate, guesses: Guesses, lookup: dict[int, Features]) -> None:
         scores = guesses.scores
+        if scout := node.sequence.scout:
+            scores = scores.take(scout.permitted(node, scores))
+            if not len(scores.tokens):
+                return
         if self.coupled:
             scores = node.sequence.sampler.anticipate(scores, node.depth)
         node.branch(draft_features(scores, lookup), self.odds.with_draft, node.record.draft_bias)
