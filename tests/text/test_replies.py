@@ -240,6 +240,26 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(famil
         chat_saying(family(name), "Hi", tools=tools, tool_choice="required")
 
 
+def test_bare_arguments_follow_references_and_quote_a_string_with_a_pattern(family):
+    properties = {"a": {"$ref": "#/$defs/code"}, "b": {"$ref": "#/$defs/unit"}}
+    known = {"code": {"type": "string", "pattern": "^[0-9]{2}$"}, "unit": {"enum": ["C", "F"]}}
+    schema = {"properties": properties, "required": ["a", "b"], "$defs": known}
+    settings = {"tools": [{"name": "f", "parameters": schema}], "tool_choice": "required"}
+    reply = chat_saying(
+        family("xml"), "", enable_thinking=False, parallel_tool_calls=False, **settings
+    )
+    jsonschema.validate(json.loads(reply.tool_calls[0].arguments), schema)
+
+
+def test_definitions_that_multiply_past_the_limit_are_refused(family):
+    properties = {f"p{number}": {"const": number} for number in range(1000)}
+    schema = {"properties": properties, "$defs": {"long": {"description": "x" * 100_000}}}
+    reply_format = ReplyFormat(family("xml").tokenizer)
+    chat = ChatSettings([{"name": "f", "parameters": schema}], "required")
+    with pytest.raises(RequestError, match="grammar would be longer"):
+        reply_format.frame([], chat, reply_format.rules(), None)
+
+
 def test_with_tools_and_a_schema_the_reply_is_one_or_the_other(family):
     params = SamplingParams(structured_outputs={"choice": ["yes", "no"]})
     assert chat_saying(family("hermes"), HERMES[0], params, tools=TOOLS).tool_calls

@@ -6,6 +6,8 @@ from transformers import AutoTokenizer
 
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import CheckpointError, RequestError
+from paceline.sampling.compiler import GrammarCompiler
+from paceline.text.rules import Rules
 from paceline.text.tokenizer import Tokenizer
 from support.tiny import EOS, TURN_START, edit_json
 
@@ -182,3 +184,12 @@ def test_a_damaged_tokenizer_is_named(target_copy):
     (target_copy / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(CheckpointError, match=r"tokenizer\.json is damaged"):
         load(target_copy)
+
+
+@pytest.mark.parametrize("text", ["ab ab é", " ab", "a<|im_end|></s>🙂"])
+def test_forced_tokens_spell_exactly_the_forced_text(any_tokenizer, text):
+    rules, size = Rules(), len(any_tokenizer.vocabulary())
+    grammar = GrammarCompiler(any_tokenizer, size, ()).start(rules.grammar(rules.choice([text])))
+    while not grammar.complete:
+        grammar.advance(int(grammar.allowed(())[-1]))
+    assert b"".join(map(any_tokenizer.token_bytes, grammar.tokens)).decode() == text

@@ -24,6 +24,7 @@ _JSON_TYPES = {
     dict: {"object"},
 }
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
+_MOST_FORMS = 256  # that are looked at in one argument's schema, whose references may be circular
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
 _TAGGABLE = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
@@ -173,8 +174,10 @@ def _opening(tag: str, text: str) -> tuple[str, str]:
 
 def _alternatives(schema: object, root: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Plain unions and references, taken apart. A value that fits one of these fits the schema."""
-    forms, waiting, followed = [], [schema], set()
-    while waiting:
+    forms, waiting = [], [schema]
+    for _ in range(_MOST_FORMS):
+        if not waiting:
+            break
         given = waiting.pop()
         form = (
             {k: v for k, v in given.items() if k not in _NOTES} if isinstance(given, dict) else {}
@@ -182,9 +185,7 @@ def _alternatives(schema: object, root: Mapping[str, Any]) -> list[dict[str, Any
         if form.keys() == {"anyOf"} and isinstance(form["anyOf"], list):
             waiting += form["anyOf"]
         elif form.keys() == {"$ref"} and (target := _definition(form["$ref"], root)):
-            if form["$ref"] not in followed:
-                followed.add(form["$ref"])
-                waiting.append(target)
+            waiting.append(target)
         else:
             forms.append(form)
     return forms

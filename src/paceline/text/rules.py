@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from paceline.errors import RequestError
+from paceline.text.limits import MAX_CHARACTERS
 from paceline.text.markers import Markers
 
 # JSON has one layout, that of `json.dumps`. So no model can pad it, and more of it is forced.
 # These replace a schema's own options, which could ask for keywords to be ignored.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_CHARACTERS = 8 * MAX_CHARACTERS  # shared definitions are written out for each use
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -20,6 +23,7 @@ class Rules:
         self._tokens = markers.tokens if markers else {}
         self._names: dict[str, str] = {}  # by definition
         self._parts: dict[str, str] = {}  # the names of other grammars, by their JSON
+        self._characters = 0
 
     def literal(self, text: str) -> str:
         items: list[str] = []
@@ -73,8 +77,17 @@ class Rules:
         return self._define("TEXT", f": {self.text()} & ~({start} {self.text()})")
 
     def _define(self, kind: str, body: str) -> str:
-        return self._names.setdefault(body, f"{kind}_{len(self._names)}")
+        return self._names.setdefault(self._counted(body), f"{kind}_{len(self._names)}")
 
     def _part(self, part: Mapping[str, Any]) -> str:
-        name = self._parts.setdefault(json.dumps(part), f"part_{len(self._parts)}")
+        name = self._parts.setdefault(self._counted(json.dumps(part)), f"part_{len(self._parts)}")
         return self._define("rule", f": @{name}")
+
+    def _counted(self, text: str) -> str:
+        self._characters += len(text)
+        if self._characters > _MOST_CHARACTERS:
+            raise RequestError(
+                f"The grammar would be longer than {_MOST_CHARACTERS:,} characters. Simplify "
+                "the schemas, or offer fewer tools."
+            )
+        return text
