@@ -1,6 +1,6 @@
 """Typed configs of the models, with every setting resolved."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
@@ -97,7 +97,7 @@ class DecoderConfig(LayerConfig):
                 f"was trained for as the model, and {source} as the draft (--draft)."
             )
         family = _family(config, source)
-        with reading_config(config, source, CheckpointError):
+        with reading_config(source, CheckpointError):
             if family.multimodal and not isinstance(config.get("text_config"), dict):
                 raise ValueError("text_config is missing, and is required")
             text = text_settings(config) if family.multimodal else config
@@ -117,9 +117,7 @@ def text_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def reading_config(
-    config: Mapping[str, Any], source: str, refusal: type[PacelineError]
-) -> Iterator[None]:
+def reading_config(source: str, refusal: type[PacelineError]) -> Iterator[None]:
     """Report a `ValueError` in the body as a `refusal`."""
     try:
         yield

@@ -58,7 +58,7 @@ class DFlashConfig(LayerConfig):
 
         `source` names the checkpoint in errors.
         """
-        with reading_config(config, source, DraftError):
+        with reading_config(source, DraftError):
             draft = cls.model_validate(draft_fields(config, target.vocab_size if target else None))
             if draft.layout == "z-lab":
                 for level in (config, config.get("dflash_config") or {}):
