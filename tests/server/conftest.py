@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from support.engines import drafted, drafts, load, plain  # noqa: F401
-from support.servers import gated, reciting, serving
+from support.servers import gated, serving
 
 
 @pytest.fixture
@@ -25,12 +25,6 @@ def both(tiny_target, with_draft):
     """A server without a draft, and one with."""
     with serving(load(tiny_target)) as without:
         yield without, with_draft
-
-
-@pytest.fixture
-def saying(serve, plain):  # noqa: F811
-    """Gives a server whose model likes best to say the text, and then to stop."""
-    return lambda text, llm=plain, width=3: serve(reciting(llm, text, width))
 
 
 @pytest.fixture

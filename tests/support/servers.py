@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import cached_property
 
 import httpx2
-import numpy as np
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,7 +15,8 @@ from paceline.engine.speculation import FixedChain
 from paceline.server.listener import listen
 from paceline.server.server import Server
 from paceline.server.settings import Settings
-from support.scripted import FunctionDrafter, TableTarget, driven_by
+from support.scripted import FunctionDrafter
+from support.speakers import saying
 
 MODEL = "tiny"
 # The client warns at each call of /v1/completions.
@@ -110,21 +110,10 @@ def gated(llm):
         gate.open()
 
 
-def reciting(llm, text, width):
-    """A twin of `llm` that likes best to say the text and stop, with a draft that knows it.
-
-    It takes one request at a time.
-    """
-    script = [*llm.tokenizer.encode(text), llm.tokenizer.eos_token_id]
-
-    def token_at(position):
-        index = position - twin.engine.scheduler.running[0].prompt_length
-        return script[min(index, len(script) - 1)]
-
-    def logits_after(token, position):
-        return 20.0 * (np.arange(llm.requests.vocab_size) == token_at(position + 1))
-
-    drafter = FunctionDrafter(lambda node: {token_at(len(node.subject.tokens) + node.depth): 0.0})
-    chain = FixedChain(drafter, width) if width else FixedChain()
-    twin = driven_by(llm, chain, target=TableTarget(llm, logits_after))
-    return twin
+def reciting(llm, text, prompt_length, width=3):
+    """A twin of `llm` that likes best to say the text and stop, with a draft that knows it."""
+    script = dict(enumerate(llm.tokenizer.encode(text), prompt_length))
+    drafter = FunctionDrafter(
+        lambda node: {script.get(len(node.subject.tokens) + node.depth, 0): 0}
+    )
+    return saying(llm, text, prompt_length, FixedChain(drafter, width) if width else None)

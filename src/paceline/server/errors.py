@@ -57,7 +57,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(error.status_code, message, headers=error.headers)
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "The connection closed before the request's end. Send it again.")
-    return ApiError(500, f"The server failed ({type(error).__name__}). Its log has the details.")
+    message = f"The server failed ({type(error).__name__}). Its log has the details."
+    return ApiError(500, message, headers={"Connection": "close"})  # as uvicorn is about to
 
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:

@@ -11,12 +11,14 @@ from paceline.requests import ChatSettings
 from paceline.sampling.params import SamplingParams
 from paceline.server.errors import ApiError, bad_field
 from paceline.server.schemas import (
+    AllowedToolsChoice,
     ChatFields,
     CompletionFields,
     ConversationFields,
     GenerationFields,
     SamplingFields,
 )
+from paceline.text.tools import check_tools
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Order:
 
 def chat_order(llm: LLM, fields: ChatFields) -> Order:
     params = _params(fields)
-    chat = ChatSettings(fields.tools or None, fields.tool_choice, fields.parallel_tool_calls)
+    chat = _chat_settings(fields)
     prompt = encode_conversation(llm, fields)
     _check_fit(llm, prompt, "messages")
     return Order(fields, _sequences(llm, fields, [prompt], params, chat))
@@ -47,7 +49,7 @@ def completion_order(llm: LLM, fields: CompletionFields) -> Order:
 
 
 def encode_conversation(llm: LLM, fields: ConversationFields) -> list[int]:
-    if taken := {"messages", "tools", "self"} & fields.chat_template_kwargs.keys():
+    if taken := {"messages", "tools"} & fields.chat_template_kwargs.keys():
         message = f"chat_template_kwargs may not set {min(taken)!r}. Leave it out."
         raise bad_field("chat_template_kwargs", message)
 
@@ -65,6 +67,20 @@ def encode_conversation(llm: LLM, fields: ConversationFields) -> list[int]:
             "reasoning_effort has no effect on this model's chat template. Leave it out.",
         )
     return prompt
+
+
+def _chat_settings(fields: ChatFields) -> ChatSettings:
+    """With `allowed_tools`, the prompt still shows every tool, so that it stays in the cache."""
+    tools, choice = fields.tools or [], fields.tool_choice
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = AllowedToolsChoice.check(choice).allowed_tools
+        names = [tool.name for tool in check_tools(allowed.tools)]
+        offered = dict(zip((tool.name for tool in check_tools(tools)), tools, strict=True))
+        if unknown := [name for name in names if name not in offered]:
+            message = f"allowed_tools names {unknown[0]!r}, which is not in tools. Add it there."
+            raise bad_field("tool_choice", message)
+        tools, choice = [offered[name] for name in names], allowed.mode
+    return ChatSettings(tools or None, choice, fields.parallel_tool_calls)
 
 
 def _params(fields: GenerationFields) -> SamplingParams:
@@ -102,8 +118,9 @@ def _sequences(
     params: SamplingParams,
     chat: ChatSettings | None,
 ) -> list[Sequence]:
+    requests = llm.requests
     sequences = [
-        llm.requests.sequence(prompt, params, choice, chat, fields.speculate)
+        requests.sequence(prompt, params, choice, chat, fields.speculate)
         for prompt in prompts
         for choice in range(fields.n)
     ]

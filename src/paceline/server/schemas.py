@@ -14,6 +14,7 @@ MAX_TOP_LOGPROBS = 64
 MAX_TOKEN_SETTINGS = 16384  # entries of `logit_bias`, and of `stop_token_ids`
 
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Without `fail_fast`, a million bad items would make a million complaints.
 _Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 _Items = Annotated[list[Any], Field(max_length=MAX_TOKEN_SETTINGS)]
@@ -22,17 +23,32 @@ _Items = Annotated[list[Any], Field(max_length=MAX_TOKEN_SETTINGS)]
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
+    @classmethod
+    def check(cls, fields: Any) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise RequestError(f"Bad request: {describe(error)}.") from error
+
 
 class Fields(_Strict):
+    """A whole body."""
+
     model: str | None = None
 
     @classmethod
     def check(cls, fields: Mapping[str, Any]) -> Self:
         check_foreign_fields(fields, cls.model_fields)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise RequestError(f"Bad request: {describe(error)}.") from error
+        return super().check(fields)
+
+
+class AllowedTools(_Strict):
+    mode: Literal["auto", "required"]
+    tools: _Objects
+
+
+class AllowedToolsChoice(_Strict):
+    allowed_tools: AllowedTools
 
 
 class StreamOptions(_Strict):
@@ -112,9 +128,7 @@ class ConversationFields(Fields):
     tools: _Objects | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: _Effort | None = None
 
 
 class ChatFields(GenerationFields, ConversationFields):
