@@ -11,6 +11,7 @@ from paceline.loading import draft_choice
 from paceline.loading.known_pairs import known_draft
 from paceline.loading.memory import WORKING_BYTES
 from support.engines import load
+from support.gguf_files import gguf_copy
 from support.replies import greedy, seeded
 from support.subjects import overheard
 from support.tiny import edit_json, make_draft, make_target, read_json
@@ -117,6 +118,13 @@ def test_a_gguf_file_is_known_through_a_link_or_by_the_source_that_it_names(tmp_
     assert known_draft(tmp_path / "Qwen3-4B-Q8_0.gguf") == DRAFT
     assert known_draft(tmp_path / "blob") is None
     assert known_draft(tmp_path / "blob", ["Unknown", "QWEN3-4B"]) == DRAFT
+
+
+def test_auto_takes_the_draft_of_a_gguf_files_source(tmp_path, in_hub, tiny_target, tiny_draft):
+    in_hub(DRAFT, tiny_draft)
+    metadata = {"general.source.repo_url": f"https://huggingface.co/{TARGET}"}
+    file = gguf_copy(tmp_path / "model.gguf", tiny_target, "Q8_0", metadata=metadata)
+    assert load(file, "auto").description.draft == f"{DRAFT} (DFlash2) + lookup"
 
 
 def test_the_draft_in_the_package_goes_by_a_short_name(

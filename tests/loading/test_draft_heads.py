@@ -8,6 +8,7 @@ from paceline.models.weights import HEAD
 from support.cpu import REFERENCE
 from support.draft_layouts import make_guessable_target, make_speculators_draft
 from support.engines import load
+from support.gguf_files import gguf_copy
 from support.models import random_tokens
 from support.quantized import quantized_copy
 from support.replies import answers, greedy
@@ -62,6 +63,22 @@ def test_a_draft_works_through_a_packed_head_with_no_copy_of_it(
     drafted, plain = (m.generate(random_tokens(21), greedy(60)) for m in (llm, llm.without_draft()))
     assert answers(drafted) == answers(plain)
     assert drafted[0].stats.accepted > 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "tied", "copy"),
+    [("Q4_0", False, None), ("Q4_0", True, None), ("Q8_0", False, None), ("Q8_0", True, "q4_0")],
+)
+def test_a_gguf_head_is_copied_only_if_the_embedding_can_rescore(
+    tmp_path, tiny_draft, kind, tied, copy
+):
+    original = make_target(tmp_path / "original", tie_word_embeddings=tied)
+    llm = load(gguf_copy(tmp_path / "model.gguf", original, kind), tiny_draft)
+    plan = llm.loader.choice.draft.head
+    assert (plan.copy and plan.copy.format, plan.rescored) == (copy, bool(copy))
+    drafted, plain = (m.generate([1, 2], greedy(12)) for m in (llm, llm.without_draft()))
+    assert answers(drafted) == answers(plain)
+    assert drafted[0].stats.drafted > 0
 
 
 @pytest.mark.parametrize("scheme", HEAD_FORMATS)
