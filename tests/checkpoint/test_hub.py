@@ -14,6 +14,9 @@ from huggingface_hub import constants
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import CheckpointError
 from paceline.models.config import DecoderConfig
+from paceline.models.decoder_weights import decoder_weights
+from support.gguf_files import gguf_copy
+from support.quantized import declare, modelopt, quantized_copy
 from support.tiny import edit_json, make_target
 
 HUB_ID = "owner/model"
@@ -157,3 +160,60 @@ Tokenizer(Checkpoint.open({smollm!r})).encode_chat([{{"role": "user", "content":
 print([name for name in ("transformers", "huggingface_hub.hf_api") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_modelopts_legacy_config_is_downloaded(hub, tmp_path):
+    hub.folder = quantized_copy(tmp_path / "remote", hub.folder, "modelopt_legacy")
+    assert decoder_weights(Checkpoint.open(HUB_ID)).format_name == "nvfp4"
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_an_unsupported_quantization_is_refused_before_its_weights_are_fetched(hub, legacy):
+    declare(hub.folder, modelopt("W4A16_AWQ"), legacy)
+    with pytest.raises(CheckpointError, match="W4A16_AWQ"):
+        Checkpoint.open(HUB_ID)
+    assert not any("safetensors" in path for path in hub.requests)
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_target, tmp_path):
+    hub.folder = tmp_path / "remote"
+    hub.folder.mkdir()
+    gguf_copy(hub.folder / "m-Q4_0.gguf", tiny_target, "Q4_0")
+    gguf_copy(hub.folder / "m-f16.gguf", tiny_target, "F16", split_max_tensors=20)
+    for name in ("m-Q4_K_M.gguf", "m-BF16.gguf", "mmproj-F16.gguf"):
+        (hub.folder / name).write_text("unused")
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("suffix", "files"),
+    [
+        (":q4_0", {"m-Q4_0.gguf"}),
+        ("/m-Q4_0.gguf", {"m-Q4_0.gguf"}),
+        (":F16", {"m-f16-00001-of-00002.gguf", "m-f16-00002-of-00002.gguf"}),
+    ],
+)
+def test_one_gguf_model_of_a_repository_is_downloaded_once(gguf_hub, suffix, files):
+    assert not Checkpoint.is_local(HUB_ID + suffix)
+    first = Checkpoint.open(HUB_ID + suffix)
+    assert filenames(first.folder) == files
+    gguf_hub.requests.clear()
+    assert Checkpoint.open(HUB_ID + suffix).fingerprint == first.fingerprint
+    assert gguf_hub.requests == []
+    (first.folder / max(files)).unlink()
+    assert not Checkpoint.is_local(HUB_ID + suffix)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "message"),
+    [
+        ("", "add the type, as in owner/name:Q4_0"),
+        (":Q8_0", r"matches 0 GGUF models.*m-Q4_0\.gguf"),
+        (":Q4_K_M", "has the type Q4_K_M"),
+    ],
+)
+def test_a_wrong_choice_of_gguf_model_downloads_none(gguf_hub, suffix, message):
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint.open(HUB_ID + suffix)
+    assert not any(".gguf" in path for path in gguf_hub.requests)

@@ -85,7 +85,7 @@ def test_a_damaged_config_is_named(target_copy, content):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "./absent", "/absent/model", "a/b/c", "a b", "a\0", "x" * 999]
+    "name", ["", "./absent", "/absent/model", "a/b/c", "a/b.gguf", "a b", "a\0", "x" * 999]
 )
 def test_a_mistyped_path_is_refused_without_asking_the_hub(name, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)

@@ -3,17 +3,25 @@
 import glob
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from paceline.checkpoint import layout
+from paceline.checkpoint.gguf import filenames as gguf_filenames
 from paceline.errors import CheckpointError
 
 logger = logging.getLogger("paceline")
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+# owner/name:Q4_0, or owner/name/file.gguf
+_GGUF_ID = re.compile(
+    r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})"
+    r"(?::(\w{1,32})|[:/]((?:\w[\w.+-]{0,99}/){0,3}\w[\w.+-]{0,200}\.gguf))",
+    re.ASCII,
+)
 _TARGET_FILES = (layout.GENERATION_CONFIG, layout.TOKENIZER, layout.TOKENIZER_CONFIG)
 _SMALL_FILES = (
     layout.CONFIG,
@@ -27,24 +35,43 @@ _SMALL_FILES = (
 
 def is_hub_id(name: str) -> bool:
     """Tell whether a name has the form of a hub id."""
-    return _HUB_ID.fullmatch(name) is not None
+    return _HUB_ID.fullmatch(name) is not None and not name.endswith(gguf_filenames.SUFFIX)
+
+
+def gguf_id(name: str) -> tuple[str, str] | None:
+    """The hub id, and the wanted type or file, if a name has the form of a GGUF model's."""
+    match = _GGUF_ID.fullmatch(name)
+    return (match[1], match[2] or match[3]) if match else None
 
 
 def cached_folder(hub_id: str, revision: str | None) -> Path | None:
-    """Return the cached snapshot if it is complete, without any network request.
-
-    This follows the cache's documented layout, because the hub's own look-up imports an HTTP
-    client, which adds a quarter of a second to every launch.
-    """
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
-    revision = revision or constants.DEFAULT_REVISION
-    reference = repository / "refs" / revision
-    commit = layout.read_text(reference).strip() if reference.is_file() else revision
-    folder = repository / "snapshots" / commit
+    """Return the cached snapshot if it is complete, without any network request."""
+    folder = _snapshot(hub_id, revision)
     needed = [layout.CONFIG, *layout.weight_filenames(folder)]
     if not layout.is_dflash(layout.read_json(folder / layout.CONFIG)):
         needed += _TARGET_FILES  # a draft borrows these from its target
     return folder if all((folder / name).is_file() for name in needed) else None
+
+
+def cached_gguf(hub_id: str, wanted: str, revision: str | None) -> Path | None:
+    """Return the cached file if all its parts are there, without any network request."""
+    folder = _snapshot(hub_id, revision)
+    cached = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    found = gguf_filenames.matching(cached, wanted)
+    complete = len(found) == 1 and set(gguf_filenames.parts(found[0])) <= set(cached)
+    return folder / found[0] if complete else None
+
+
+def download_gguf(hub_id: str, wanted: str, revision: str | None) -> Path:
+    """Fetch one GGUF model of a repository, and nothing else."""
+    from huggingface_hub import HfApi
+
+    with _explained(hub_id, revision):
+        offered = HfApi().list_repo_files(hub_id, revision=revision)
+    filename = gguf_filenames.choose(f"{hub_id}:{wanted}", offered, wanted)
+    gguf_filenames.check_type(filename)
+    logger.info("Fetching %s of %s from the Hugging Face Hub", filename, hub_id)
+    return _download(hub_id, revision, gguf_filenames.parts(filename)) / filename
 
 
 def download_small_files(hub_id: str, revision: str | None) -> Path:
@@ -61,12 +88,33 @@ def download_weights(hub_id: str, folder: Path) -> None:
     _download(hub_id, revision=folder.name, filenames=layout.weight_filenames(folder))
 
 
+def _snapshot(hub_id: str, revision: str | None) -> Path:
+    """Where the cache would have it.
+
+    This follows the cache's documented layout, because the hub's own look-up imports an HTTP
+    client, which adds a quarter of a second to every launch.
+    """
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
+    revision = revision or constants.DEFAULT_REVISION
+    reference = repository / "refs" / revision
+    commit = layout.read_text(reference).strip() if reference.is_file() else revision
+    return repository / "snapshots" / commit
+
+
 def _download(hub_id: str, revision: str | None, filenames: Sequence[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
     patterns = [glob.escape(name) for name in filenames]
-    try:
+    with _explained(hub_id, revision):
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+
+
+@contextmanager
+def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{hub_id} is gated. Accept its terms on its Hugging Face page, then run "

@@ -22,7 +22,6 @@ class MatrixSource:
     names: tuple[str, ...]
     quantization: Quantization | None  # None keeps the weights as they are stored
     preserve_range: bool = True  # False lets a device without BF16 overflow in plain FP16
-    height: int | None = None  # superseded by `cut`
     rows: tuple[range, ...] | None = None  # of the whole stack; see `cut`
     columns: range | None = None
 
@@ -100,7 +99,7 @@ class MatrixSource:
 
     @property
     def _rows(self) -> tuple[range, ...]:
-        return self.rows or (range(self.height or sum(t.shape[0] for t in self._tensors)),)
+        return self.rows or (range(sum(tensor.shape[0] for tensor in self._tensors)),)
 
     @property
     def _columns(self) -> range:

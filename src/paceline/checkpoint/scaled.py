@@ -85,8 +85,6 @@ def join_scales(
     tensors, faults = dict(stored), {}
     for name, codes in stored.items():
         module, _, kind = name.rpartition(".")
-        if kind in _UNUSED and declared is not None:
-            del tensors[name]
         weight_format = _CODES.get((kind, codes.dtype))
         if weight_format is None:
             continue
@@ -105,6 +103,8 @@ def join_scales(
             faults[weight] = str(error)
             for sibling in (kind, *_SCALES):
                 tensors.pop(f"{module}.{sibling}", None)
+    if declared is not None or faults:
+        tensors = {name: t for name, t in tensors.items() if name.rpartition(".")[2] not in _UNUSED}
     return tensors, faults
 
 

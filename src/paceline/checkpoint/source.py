@@ -1,27 +1,33 @@
-"""A checkpoint: its config and its tensors, from a folder or the Hugging Face Hub.
+"""A checkpoint: its config and its tensors, from a folder, a GGUF file or the Hugging Face Hub.
 
-Only JSON and safetensors are read. A checkpoint's code is never run, and nothing is unpickled.
+A checkpoint's code is never run, and nothing is unpickled.
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from paceline.checkpoint import hub, layout
 from paceline.checkpoint.formats import Format
+from paceline.checkpoint.gguf import filenames as gguf_filenames
 from paceline.checkpoint.methods import declared_formats
 from paceline.checkpoint.scaled import join_scales
 from paceline.checkpoint.stored import FLOAT_DTYPES, StoredTensor, type_name
 from paceline.checkpoint.tensors import read_header
 from paceline.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from paceline.checkpoint.gguf.model import GgufModel
+
 _NAMES_SHOWN = 8
+_GGUF_HINT = "If it is a repository of GGUF files, add the type, as in owner/name:Q4_0."
 
 
 class Checkpoint:
@@ -29,14 +35,22 @@ class Checkpoint:
 
     origins: tuple[str, ...] = ()  # what a GGUF file may be made from: names without their owner
     _faults: Mapping[str, str] = MappingProxyType({})  # why a tensor is left out of `tensors`
+    _gguf: "GgufModel | None" = None
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name = name
-        self.folder = self.path = folder  # `path` is the model itself: a folder or a GGUF file
-        self.config = _read_config(name, folder)
-        declared = _declared_formats(name, folder, self.config)
-        files = _weight_files(name, folder)
-        self.tensors, self._faults = join_scales(_read_headers(files), declared)
+    def __init__(self, name: str, path: Path) -> None:
+        """`path` is the model itself: a folder, or a GGUF file."""
+        self.name, self.path = name, path
+        if path.is_dir():
+            self.folder, self.config = path, _read_config(name, path)
+            declared = _declared_formats(name, path, self.config)
+            files = _weight_files(name, path)
+            self.tensors, self._faults = join_scales(_read_headers(files), declared)
+        else:
+            from paceline.checkpoint.gguf.model import GgufModel
+
+            self._gguf = model = GgufModel(name, path)
+            self.folder, self.config, self.tensors = path.parent, model.config, model.tensors
+            self.origins, files = model.origins, model.files
         self.fingerprint = _fingerprint(files)
 
     @classmethod
@@ -47,37 +61,44 @@ class Checkpoint:
         *,
         check_config: Callable[[dict[str, Any], str], object] | None = None,
     ) -> Self:
-        """Open a folder or a hub id, downloading whatever the cache lacks.
+        """Open a folder, a GGUF file or a hub id, downloading whatever the cache lacks.
 
         Before any weights are downloaded, `check_config(config, name)` may refuse the model.
         """
         name = os.fspath(name)
-        folder = _local_folder(name, revision)
-        if folder is None:
-            if not hub.is_hub_id(name) or os.path.exists(name):
-                raise CheckpointError(
-                    f"{name!r} is not a folder. Give the folder that holds {layout.CONFIG} and "
-                    "the safetensors weights, or a hub id such as owner/name."
-                )
-            folder = hub.download_small_files(name, revision)
-            config = _read_config(name, folder)
-            if check_config is not None:
-                check_config(config, name)
-            _declared_formats(name, folder, config)
-            hub.download_weights(name, folder)
+        if path := _local_path(name, revision):
+            return cls(name, path)
+        if os.path.exists(name) or not (hub.is_hub_id(name) or hub.gguf_id(name)):
+            raise CheckpointError(
+                f"{name!r} is not a folder or a .gguf file. Give the folder that holds "
+                f"{layout.CONFIG} and the safetensors weights, a GGUF file, or a hub id such as "
+                "owner/name."
+            )
+        if remote := hub.gguf_id(name):
+            return cls(name, hub.download_gguf(*remote, revision))
+        folder = hub.download_small_files(name, revision)
+        config = _read_config(name, folder)
+        if check_config is not None:
+            check_config(config, name)
+        _declared_formats(name, folder, config)
+        hub.download_weights(name, folder)
         return cls(name, folder)
 
     @staticmethod
     def is_local(name: str | os.PathLike[str], revision: str | None = None) -> bool:
         """Tell whether `open` would find the model without a download."""
-        return _local_folder(os.fspath(name), revision) is not None
+        return _local_path(os.fspath(name), revision) is not None
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Read one of the checkpoint's JSON files. An absent file reads as `{}`."""
+        if self._gguf:
+            return dict(json.loads(self._gguf.read_text(filename) or "{}"))
         return layout.read_json(self.folder / filename)
 
     def read_text(self, filename: str) -> str | None:
         """Read one of the checkpoint's text files, if it has it."""
+        if self._gguf:
+            return self._gguf.read_text(filename)
         file = self.folder / filename
         return layout.read_text(file) if file.exists() else None
 
@@ -114,24 +135,37 @@ class Checkpoint:
         }
         lines = [f"  {fault}: {_listing(names)}\n" for fault, names in faults.items() if names]
         if lines:
+            config = "metadata" if self._gguf else layout.CONFIG
             raise CheckpointError(
-                f"The tensors of {self.name} do not match its {layout.CONFIG}:\n{''.join(lines)}"
+                f"The tensors of {self.name} do not match its {config}:\n{''.join(lines)}"
                 "Use a complete checkpoint whose config and weights were saved together."
             )
 
 
-def _local_folder(name: str, revision: str | None) -> Path | None:
+def _local_path(name: str, revision: str | None) -> Path | None:
     path = os.path.expanduser(name)
     if os.path.isdir(path):
-        return Path(path)
+        return _model_in(name, Path(path))
+    if os.path.isfile(path):
+        return Path(path) if path.endswith(gguf_filenames.SUFFIX) else None
+    if remote := hub.gguf_id(name):
+        return hub.cached_gguf(*remote, revision)
     return hub.cached_folder(name, revision) if hub.is_hub_id(name) else None
+
+
+def _model_in(name: str, folder: Path) -> Path:
+    """The folder itself, unless it has a GGUF model and no safetensors."""
+    models = gguf_filenames.matching(file.name for file in folder.glob("*"))
+    if not models or any(folder.glob("*.safetensors")):
+        return folder
+    return folder / gguf_filenames.choose(name, models)
 
 
 def _read_config(name: str, folder: Path) -> dict[str, Any]:
     if not (folder / layout.CONFIG).exists():
         raise CheckpointError(
             f"{name} has no {layout.CONFIG}. Give a model in the Hugging Face layout, with a "
-            "config and safetensors weights; GGUF files are not supported."
+            f"config and safetensors weights. {_GGUF_HINT}"
         )
     return layout.read_json(folder / layout.CONFIG)
 
@@ -147,7 +181,8 @@ def _weight_files(name: str, folder: Path) -> list[Path]:
         raise CheckpointError(
             f"{name} has no {layout.WEIGHTS} or {layout.WEIGHT_INDEX}. Only safetensors weights "
             "are read: pickled ones (.bin, .pt) can run code when loaded. Download the "
-            "safetensors files, or convert the model with transformers' save_pretrained."
+            "safetensors files, or convert the model with transformers' save_pretrained. "
+            f"{_GGUF_HINT}"
         )
     if missing:
         raise CheckpointError(

@@ -1,8 +1,9 @@
 """Fills a model from a checkpoint, strictly."""
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -15,6 +16,8 @@ from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import OptionError
 from paceline.models.layers import Linear, Table
+
+logger = logging.getLogger("paceline")
 
 Model = TypeVar("Model", bound=nn.Module)
 Shapes = dict[str, tuple[int, ...]]
@@ -73,10 +76,8 @@ class Weights(Generic[Model]):
     def format_name(self) -> str:
         """Such as "bf16", or "nvfp4+fp8" with the commonest first."""
         sources = self.matrices.values()
-        weights: Counter[str] = Counter()
-        for source in [source for source in sources if source.format] or sources:
-            weights[source.format or _FLOAT_NAMES[source.dtype]] += math.prod(source.shape)
-        return "+".join(name for name, _ in weights.most_common())
+        shown = [source for source in sources if source.format] or sources
+        return "+".join(_by_size((s.format or _FLOAT_NAMES[s.dtype], s.shape) for s in shown))
 
     def set_format(
         self,
@@ -86,37 +87,39 @@ class Weights(Generic[Model]):
         requantize: bool = False,
     ) -> None:
         """`requantize` lets a draft's quantized weights be rounded again."""
-        stored = Counter(t.format for t in self.checkpoint.tensors.values() if t.format)
-        if quantization and stored and not requantize:
-            [(commonest, _)] = stored.most_common(1)
-            if quantization != commonest:
+        if quantization and not requantize and (stored := self._stored_formats()):
+            if quantization != stored[0]:
                 raise OptionError(
-                    f"{self.checkpoint.name} is already quantized, in {commonest}, and rounding "
-                    f"it again to {quantization} would lose accuracy. Load it without "
+                    f"{self.checkpoint.name} is already quantized, in {'+'.join(stored)}, and "
+                    f"rounding it again to {quantization} would lose accuracy. Load it without "
                     "quantization, or quantize the BF16 or FP16 original."
                 )
             quantization = None
         for name, source in self.matrices.items():
-            self.matrices[name] = replace(
-                source, quantization=quantization, preserve_range=preserve_range
-            )
-            if quantization and source.shape[1] % BLOCK:
+            owner = self.model.get_submodule(name.rpartition(".")[0])
+            wanted = quantization if owner.quantizable else None
+            if wanted and source.shape[1] % BLOCK:
                 raise OptionError(
-                    f"{self.checkpoint.name}: {quantization} needs rows that are a multiple of "
+                    f"{self.checkpoint.name}: {wanted} needs rows that are a multiple of "
                     f"{BLOCK} long, and those of {source.names[0]} are {source.shape[1]}. "
                     "Load this model without quantization."
                 )
+            self.matrices[name] = replace(
+                source, quantization=wanted, preserve_range=preserve_range
+            )
 
     def device_bytes(self, backend: Backend) -> int:
         total = sum(backend.matrix_bytes(source) for source in self.matrices.values())
-        if backend.device.type != "cpu":  # on a CPU, tables are read in place from the file
-            for name, parameter in self.model.named_parameters():
-                if isinstance(parameter, Table):
-                    [stored] = self.layout[name]
-                    total += parameter.numel() * self.checkpoint.tensors[stored].dtype.itemsize
+        for name, parameter in self.model.named_parameters():
+            if isinstance(parameter, Table):
+                [stored] = (self.checkpoint.tensors[part] for part in self.layout[name])
+                # On a CPU, a table of floats is read in place from the file.
+                if stored.format or backend.device.type != "cpu":
+                    total += parameter.numel() * stored.dtype.itemsize
         return total
 
     def load(self, backend: Backend, on_matrix: Callable[[], object] = lambda: None) -> Model:
+        self._warn_of_widening()
         for name, parameter in list(self.model.named_parameters()):
             if name in self.matrices:
                 value = backend.load_matrix(self.matrices[name])
@@ -132,3 +135,30 @@ class Weights(Generic[Model]):
             delattr(owner, kind)  # a packed matrix cannot be a Parameter
             setattr(owner, kind, value)
         return self.model.to(backend.device)
+
+    def _stored_formats(self) -> list[str]:
+        tensors = [self.checkpoint.tensors[n] for s in self.matrices.values() for n in s.names]
+        return _by_size((tensor.format, tensor.shape) for tensor in tensors if tensor.format)
+
+    def _warn_of_widening(self) -> None:
+        mixed = [
+            source.names
+            for source in self.matrices.values()
+            if not source.format and any(self.checkpoint.tensors[n].format for n in source.names)
+        ]
+        if mixed:
+            logger.warning(
+                "%s stores %s in different formats. They are multiplied as one matrix, so they "
+                "are held unquantized, which is slower (%d such in all).",
+                self.checkpoint.name,
+                ", ".join(mixed[0]),
+                len(mixed),
+            )
+
+
+def _by_size(matrices: Iterable[tuple[str, tuple[int, ...]]]) -> list[str]:
+    """The formats of these (format, shape), from the one that holds the most weights."""
+    weights: Counter[str] = Counter()
+    for weight_format, shape in matrices:
+        weights[weight_format] += math.prod(shape)
+    return [weight_format for weight_format, _ in weights.most_common()]

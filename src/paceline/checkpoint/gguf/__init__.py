@@ -1,0 +1,1 @@
+"""GGUF files, presented in the Hugging Face vocabulary so that no other package need know."""
