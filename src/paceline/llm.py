@@ -128,9 +128,6 @@ class LLM:
         self.engine, self.max_model_len = self._loader.engine(choice)
         self.description = self._loader.describe(choice)
 
-    def _sequence(self, prompt: list[int], params: SamplingParams | None) -> Sequence:
-        return self.requests.sequence(prompt, params)
-
     @contextmanager
     def _running(self, sequences: Items[Sequence]) -> Iterator[None]:
         try:

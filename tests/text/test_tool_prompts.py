@@ -52,6 +52,13 @@ def test_a_template_for_tools_is_used_when_there_are_tools(tokenizer_with):
     assert tokenizer.encode_chat(HELLO) == list(b"b")
 
 
+def test_a_template_that_needs_a_tools_optional_keys_gets_them(tokenizer_with):
+    tokenizer = tokenizer_with(
+        "{% set f = tools[1].function %}{{ f.description | tojson }}{{ f.parameters.type }}"
+    )
+    assert tokenizer.encode_chat(HELLO, TOOLS) == list(b'""object')
+
+
 def test_a_template_that_ignores_tools_gets_them_as_text(byte_tokenizer):
     text = byte_tokenizer.decode(byte_tokenizer.encode_chat(history(), TOOLS))
     assert text.startswith("system\nBe brief.\n\nYou can call")

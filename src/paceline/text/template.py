@@ -26,6 +26,8 @@ from pydantic import (
 from paceline.errors import CheckpointError, RequestError, describe
 from paceline.text.tool_prompt import with_tools_as_text
 
+_OPTIONAL_TOOL_KEYS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
 
 def _join_text_parts(content: object) -> object:
     if not isinstance(content, list):
@@ -136,6 +138,8 @@ class ChatTemplate:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if not self.knows_tools:
             messages = with_tools_as_text(messages, arguments.get("tools"))
+        elif tools := arguments.get("tools"):
+            arguments = {**arguments, "tools": [self._with_optional_keys(tool) for tool in tools]}
         try:
             return self._template.render(
                 {"add_generation_prompt": True, **arguments, "messages": messages}
@@ -145,6 +149,14 @@ class ChatTemplate:
                 f"The chat template of {self._source} refused the conversation: {error}. "
                 "Change the messages, or give raw text instead (--raw)."
             ) from error
+
+    def _with_optional_keys(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """OpenAI's API lets a tool leave these out, but a template that names them needs them."""
+        function = dict(tool.get("function", tool))
+        for key, default in _OPTIONAL_TOOL_KEYS.items():
+            if function.get(key) is None and key in self.text:
+                function[key] = default
+        return tool | {"function": function} if "function" in tool else function
 
 
 class _GenerationTag(Extension):
