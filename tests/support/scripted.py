@@ -44,7 +44,8 @@ class TableTarget:
     """A target with no memory, whose row is `logits_after(token, position)`."""
 
     def __init__(self, llm, logits_after):
-        self.limits, self.logits_after = llm.engine.target.limits, logits_after
+        self.limits, self.caches = llm.engine.target.limits, llm.engine.target.caches
+        self.logits_after = logits_after
 
     def run(self, batch):
         inputs = batch.row_fields[[Batch.TOKEN, Batch.POSITION]][:, batch.outputs].T.tolist()

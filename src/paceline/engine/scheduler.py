@@ -35,10 +35,10 @@ class Scheduler:
         if schedule.decoding:
             rows = min(rows, self.limits.rows // _PROMPT_SHARE)
         prefilling = deque(sequence for sequence in self.running if not sequence.decoding)
-        while rows and (sequence := prefilling.popleft() if prefilling else self._admit()):
-            stop = min(sequence.computed + rows, sequence.prefill_length)
-            count = self.pool.prepare(sequence, stop) - sequence.computed
-            schedule.chunks.append((sequence, count))
+        while rows and (reading := prefilling.popleft() if prefilling else self._admit()):
+            stop = min(reading.computed + rows, reading.prefill_length)
+            count = self.pool.prepare(reading, stop) - reading.computed
+            schedule.chunks.append((reading, count))
             rows -= count
         return schedule
 
