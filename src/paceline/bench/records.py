@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from paceline.outputs import Description
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -13,15 +15,9 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(Description):
     """What was measured, and on what."""
 
-    model: str
-    weight_format: str
-    backend: str
-    device: str
-    threads: int
-    draft: str
     cpu: str
     sampling: Sampling
     streams: int

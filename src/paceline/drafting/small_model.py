@@ -5,7 +5,7 @@ first catches up.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -21,6 +21,15 @@ from paceline.models.head import CandidateHead
 from paceline.sampling.filters import Scores
 
 _CANDIDATES = 12
+
+
+@dataclass
+class _Progress:
+    """How far the small model has got with one sequence."""
+
+    cached: int  # committed tokens in its cache
+    tree: Tree | None = None  # this round's nodes, which follow them there
+    marked: int = 0  # how many of the sequence's pages are noted as filled
 
 
 class SmallModelDrafter:
@@ -40,10 +49,8 @@ class SmallModelDrafter:
         self.finite = FiniteCheck(name)
         # Models of one family may pad the same vocabulary to different sizes.
         self.vocabulary = np.arange(min(model.config.vocab_size, target_vocabulary))
-        self.cached: dict[Subject, int] = {}  # committed tokens in this model's cache
-        self.trees: dict[Subject, Tree] = {}  # this round's nodes, which follow them there
+        self.progress: dict[Subject, _Progress] = {}
         self.page_keys: dict[int, bytes] = {}  # of the pages that this model has filled
-        self.marked: dict[Subject, int] = {}  # how many of a sequence's pages are among those
 
         def graph(ops: Ops) -> Sequence[Tensor]:
             hidden, _ = model(ops, cache.layers)
@@ -53,8 +60,8 @@ class SmallModelDrafter:
 
     def rows_needed(self, node: Node) -> int | None:
         if node.parent is None:
-            return max(1, len(node.subject.tokens) - self._cached(node.subject))
-        tree = self.trees.get(node.subject)
+            return max(1, len(node.subject.tokens) - self._progress(node.subject).cached)
+        tree = self._progress(node.subject).tree
         return 1 if tree and node.parent in tree.rows and len(tree.nodes) < MAX_TREE_NODES else None
 
     def guess(self, nodes: Sequence[Node]) -> list[Guesses | None]:
@@ -80,51 +87,53 @@ class SmallModelDrafter:
         self._catch_up(subject, len(subject.tokens) - 1)
 
     def forget(self, subject: Subject) -> None:
-        for by_subject in (self.cached, self.trees, self.marked):
-            by_subject.pop(subject, None)
+        self.progress.pop(subject, None)
 
     def _from_root(self, root: Node) -> Span:
-        subject = root.subject
+        subject, progress = root.subject, self._progress(root.subject)
         self._keep_right_guesses(subject)
         self._catch_up(subject, len(subject.tokens) - PAGE_SIZE)
-        self.trees[subject] = Tree(root)
-        start = min(self._cached(subject), len(subject.tokens) - 1)
+        progress.tree = Tree(root)
+        start = min(progress.cached, len(subject.tokens) - 1)
         return Span.chunk(subject.place, start, subject.tokens[start:], output=True)
 
     def _keep_right_guesses(self, subject: Subject) -> None:
         """The last tree's nodes that came true need no second pass, if they lie in place."""
-        if tree := self.trees.pop(subject, None):
-            for row, token in enumerate(subject.tokens[self.cached[subject] : -1]):
+        progress = self._progress(subject)
+        tree, progress.tree = progress.tree, None
+        if tree:
+            for row, token in enumerate(subject.tokens[progress.cached : -1]):
                 if tree.children.get((row, token)) != row + 1:
                     break
-                self.cached[subject] += 1
+                progress.cached += 1
 
     def _deeper(self, subject: Subject, nodes: Sequence[Node]) -> Span:
-        tree = self.trees[subject]
+        tree = self._progress(subject).tree
+        assert tree is not None
         known = len(tree.nodes)
         for node in nodes[: MAX_TREE_NODES - known]:
             tree.add(node)
         return tree.span(skip=known)
 
     def _catch_up(self, subject: Subject, stop: int) -> None:
-        for start in range(self._cached(subject), stop, self.limits.rows):
+        for start in range(self._progress(subject).cached, stop, self.limits.rows):
             end = min(start + self.limits.rows, stop)
             self._run([Span.chunk(subject.place, start, subject.tokens[start:end], output=False)])
             self._mark_filled(subject, end)
 
-    def _cached(self, subject: Subject) -> int:
-        if subject not in self.cached:  # pages from the prefix cache may hold its keys already
+    def _progress(self, subject: Subject) -> _Progress:
+        if subject not in self.progress:  # pages from the prefix cache may hold its keys already
             pages = zip(subject.place.pages, subject.page_keys, strict=False)
             filled = takewhile(lambda page: self.page_keys.get(page[0]) == page[1], pages)
-            self.cached[subject] = PAGE_SIZE * len(list(filled))
-        return self.cached[subject]
+            self.progress[subject] = _Progress(PAGE_SIZE * len(list(filled)))
+        return self.progress[subject]
 
     def _mark_filled(self, subject: Subject, count: int) -> None:
         full = min(count // PAGE_SIZE, len(subject.page_keys))
-        for index in range(self.marked.get(subject, 0), full):
+        progress = self._progress(subject)
+        for index in range(progress.marked, full):
             self.page_keys[subject.place.pages[index]] = subject.page_keys[index]
-        self.marked[subject] = full
-        self.cached[subject] = count
+        progress.marked, progress.cached = full, count
 
     def _run(self, spans: Sequence[Span]) -> list[Guesses | None]:
         last = len(self.vocabulary) - 1

@@ -104,6 +104,3 @@ class PagePool(Slots):
         for page in reversed(sequence.place.pages):  # so that a prefix outlasts what follows it
             self.give_back(page)
         sequence.place, sequence.page_keys, sequence.computed = Place([]), [], 0
-
-    def trim(self, _: int) -> None:
-        self.clear()
