@@ -71,6 +71,8 @@ class Weights(Generic[Model]):
             for path, module in model.named_modules()
             if isinstance(module, Linear)
         }
+        # Of small parameters, where a rank holds only some.
+        self.kept_rows: dict[str, list[int]] = {}
 
     @property
     def format_name(self) -> str:
@@ -129,7 +131,7 @@ class Weights(Generic[Model]):
                 value = self.checkpoint.tensor(stored).to(backend.device)
             else:
                 parts = [self.checkpoint.tensor(part).float() for part in self.layout[name]]
-                value = torch.cat(parts).to(backend.device)
+                value = torch.cat(parts)[self.kept_rows.get(name, slice(None))].to(backend.device)
             path, _, kind = name.rpartition(".")
             owner = self.model.get_submodule(path)
             delattr(owner, kind)  # a packed matrix cannot be a Parameter
