@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias
 from paceline.engine.sequence import Sequence
 from paceline.errors import RequestError
 from paceline.loading.draft_choice import DraftChoice
+from paceline.loading.leader import open_loader
 from paceline.loading.loader import Loader
 from paceline.loading.options import Options
 from paceline.outputs import Chunk, Completion
@@ -50,7 +51,7 @@ class LLM:
             backend=backend,
             max_num_seqs=max_num_seqs,
         )
-        self._loader = Loader(options)
+        self._loader = open_loader(options)
         self.tokenizer = self._loader.tokenizer
         self._requests = Requests(
             self._loader.checkpoint, self.tokenizer, self._loader.config.vocab_size

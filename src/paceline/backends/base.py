@@ -23,6 +23,7 @@ from paceline.backends.batch import Batch
 from paceline.checkpoint.matrix import MatrixSource
 
 Matrix: TypeAlias = Any  # an [out, in] weight, in the form that the back end's `load_matrix` gave
+Fill: TypeAlias = Callable[[Tensor, Tensor], None]
 
 
 class Norm(NamedTuple):
@@ -172,6 +173,12 @@ class Ops(Protocol):
     ) -> Tensor:
         """[rows, P * K]: for predecessor p and candidate k of row i, `unary[i, k]` plus the sum of
         predecessor_table[predecessors[i, p]] * gate[i] * candidate_table[candidates[i, k]].
+        """
+
+    def exchange(self, x: Tensor, width: int, fill: Fill) -> Tensor:
+        """[rows, width] of `x`'s type, which `fill(x, result)` computes with the other ranks.
+
+        It is called between kernels in every run, in the graph's order, on real tensors.
         """
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline import machine
-from paceline.backends.base import L2_EPS, DeltaRule, Graph, Limits, Norm, Program
+from paceline.backends.base import L2_EPS, DeltaRule, Fill, Graph, Limits, Norm, Program
 from paceline.backends.batch import PAGE_SIZE, Batch
 from paceline.checkpoint.formats import dequantize
 from paceline.checkpoint.matrix import MatrixSource
@@ -197,6 +197,11 @@ class ReferenceOps:
         gated = predecessor_table[predecessors].float() * gate[:, None]  # [rows, P, rank]
         edges = gated @ candidate_table[candidates].float().transpose(1, 2)
         return (unary[:, None] + edges).flatten(1)
+
+    def exchange(self, x: Tensor, width: int, fill: Fill) -> Tensor:
+        out = x.new_empty(len(x), width)
+        fill(x, out)
+        return out
 
 
 class ReferenceBackend:

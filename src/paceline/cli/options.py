@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from paceline.errors import OptionError
+from paceline.parallel.rank import Rank
 
 if TYPE_CHECKING:
     from paceline.llm import LLM
@@ -65,6 +66,13 @@ class ModelOptions:
     ] = None
     kv_cache_memory_bytes: Annotated[int | None, _option("The size of the KV cache.")] = None
     max_num_seqs: Annotated[int, _option("The most requests that share a step.")] = 32
+
+    def __post_init__(self) -> None:
+        """Under torchrun, only rank 0 goes on to read input, take a port and print."""
+        if (rank := Rank.of_torchrun(self.tensor_parallel_size)) and not rank.leads:
+            from paceline.loading.follower import follow_if_not_first
+
+            follow_if_not_first(self.tensor_parallel_size)
 
     def llm_arguments(self) -> dict[str, Any]:
         """Return the keyword arguments of `LLM`."""

@@ -29,11 +29,18 @@ def _replay_span(slot: int, rows: Items[int]) -> Span:
     return Span.chunk(Place([0] * (len(rows) // PAGE_SIZE + 1), state=slot), 0, rows, output=False)
 
 
+def copy_state(states: Tensor, source: int | None, target: int) -> None:
+    """With no source, the state of a new sequence."""
+    states[target] = 0 if source is None else states[source]
+
+
 class StatePool(Slots):
-    def __init__(self, states: Tensor, replay: Callable[[Batch], object]) -> None:
+    def __init__(
+        self, size: int, copy: Callable[[int | None, int], None], replay: Callable[[Batch], object]
+    ) -> None:
         """`replay` advances states by rows of the last step, which its spans' tokens name."""
-        super().__init__(len(states), len(states))
-        self.states, self.replay = states, replay
+        super().__init__(size, size)
+        self._copy, self.replay = copy, replay
         self.marks: dict[Sequence, _Marks] = {}
 
     def can_resume(self, keys: Items[bytes], count: int) -> bool:
@@ -46,7 +53,7 @@ class StatePool(Slots):
             self.give_back(saved)  # now the last to be overwritten, and then by itself
             self._copy(saved, slot := self.take())
         else:
-            self.states[slot := self.take()].zero_()
+            self._copy(None, slot := self.take())
         stops = [sequence.computed]
         for stop in (matched, (sequence.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE):
             if stop - stops[-1] >= _WORTH_A_STEP:
@@ -94,6 +101,3 @@ class StatePool(Slots):
 
     def _can_save(self, sequence: Sequence) -> bool:
         return bool(self.available) and sequence.page_keys[-1] not in self.by_key
-
-    def _copy(self, source: int, target: int) -> None:
-        self.states[target].copy_(self.states[source])

@@ -1,6 +1,7 @@
 """Which output head gives a draft its candidates, and what that takes in memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -13,6 +14,9 @@ from paceline.models.decoder import Decoder
 from paceline.models.dflash import DFlash
 from paceline.models.head import CandidateHead
 from paceline.models.weights import EMBEDDING, HEAD, Weights
+from paceline.parallel.exchange import Exchange
+from paceline.parallel.modules import SplitCandidateHead, SplitHead
+from paceline.parallel.splitting import split_head
 
 Owner: TypeAlias = Weights[Decoder] | Weights[DFlash]
 
@@ -27,21 +31,38 @@ class HeadPlan:
     owner: Owner  # the model whose head it is
     copy: MatrixSource | None = None  # a cheaper one, in place of the one that the owner loads
     rescored: bool = False  # whether the shortlist is scored again with the checkpoint's rows
+    exchange: Exchange | None = None  # set if each rank holds some of its rows
 
     def extra_bytes(self, backend: Backend) -> int:
         """Beyond the owner's. On a CPU the checkpoint's rows are read in place from the file."""
-        total = backend.matrix_bytes(self.copy) if self.copy else 0
+        copy, _ = self._own_part()
+        total = backend.matrix_bytes(copy) if copy else 0
         if self.rescored and not _is_tied(self.owner) and backend.device.type != "cpu":
-            head = self.owner.matrices[HEAD]
-            total += math.prod(head.shape) * head.dtype.itemsize
+            [name] = self.owner.matrices[HEAD].names
+            rows = self.owner.checkpoint.tensors[name]
+            total += math.prod(rows.shape) * rows.dtype.itemsize
         return total
 
     def build(self, backend: Backend) -> CandidateHead:
         """Only once the owner is loaded."""
         loaded = self.owner.model.lm_head
         assert loaded is not None
-        matrix = backend.load_matrix(self.copy) if self.copy else loaded.weight
-        return CandidateHead(matrix, self._exact_rows(backend) if self.rescored else None)
+        copy, runs = self._own_part()
+        matrix = backend.load_matrix(copy) if copy else loaded.weight
+        exact_rows = self._exact_rows(backend) if self.rescored else None
+        if self.exchange:
+            return SplitCandidateHead(matrix, exact_rows, runs=runs, exchange=self.exchange)
+        return CandidateHead(matrix, exact_rows)
+
+    def _own_part(self) -> tuple[MatrixSource | None, Sequence[range]]:
+        """This rank's rows of the copy, and every rank's tokens."""
+        if not self.exchange:
+            return self.copy, ()
+        if self.copy:
+            return split_head(self.copy, self.exchange.rank)
+        head = self.owner.model.lm_head
+        assert isinstance(head, SplitHead)
+        return None, head.runs
 
     def _exact_rows(self, backend: Backend) -> Tensor:
         if isinstance(self.owner.model, Decoder) and _is_tied(self.owner):

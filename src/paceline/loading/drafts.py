@@ -1,8 +1,9 @@
 """Each kind of draft: whether it fits the target, what it takes, and how it is put to work."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import MAX_TREE_NODES
@@ -12,7 +13,7 @@ from paceline.drafting.base import Drafter
 from paceline.drafting.dflash import DFlashDrafter
 from paceline.drafting.small_model import SmallModelDrafter
 from paceline.engine.target import TapReader
-from paceline.errors import DraftError
+from paceline.errors import DraftError, OptionError
 from paceline.loading.draft_heads import COMPACT, HeadPlan, borrowed_head, own_head
 from paceline.loading.options import SpeculativeConfig
 from paceline.models.cache import Cache
@@ -22,9 +23,13 @@ from paceline.models.decoder_weights import decoder_weights
 from paceline.models.dflash import DFlash
 from paceline.models.dflash_weights import dflash_weights
 from paceline.models.weights import HEAD, Weights
+from paceline.parallel.exchange import Exchange
+from paceline.parallel.splitting import Share
 from paceline.text.tokenizer import Tokenizer
 
 DEFAULT_WIDTH = 4  # of a fixed chain, for a draft that has no block
+
+OnMatrix: TypeAlias = Callable[[], object]
 
 
 class Built(NamedTuple):
@@ -51,9 +56,14 @@ class Draft(Protocol):
     width: int  # of a fixed chain
     matrices: int
 
+    def split(self, exchange: Exchange) -> None:
+        """Keeps this rank's part, as the target has."""
+
     def device_bytes(self) -> int: ...
 
-    def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built: ...
+    def build(
+        self, backend: Backend, cache: Cache, limits: Limits, on_matrix: OnMatrix
+    ) -> Built: ...
 
 
 def _quantizable(weights: Weights[Decoder] | Weights[DFlash]) -> bool:
@@ -105,13 +115,19 @@ class DFlashDraft:
         self.width = min(setting.config.num_speculative_tokens or whole_block, MAX_TREE_NODES - 1)
         self.matrices = len(self.weights.matrices)
 
+    def split(self, exchange: Exchange) -> None:
+        with suppress(OptionError):  # with too few heads to share, every rank holds all its layers
+            Share(self.weights, exchange.rank).apply(exchange)
+        self.config = self.weights.model.config
+        if self.head.owner is self.setting.target:
+            self.head = replace(self.head, exchange=exchange)
+
     def device_bytes(self) -> int:
         backend = self.setting.backend
         return self.weights.device_bytes(backend) + self.head.extra_bytes(backend)
 
-    def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built:
-        target, backend = self.setting.target, self.setting.backend
-        model = self.weights.load(backend, on_matrix)
+    def build(self, backend: Backend, cache: Cache, limits: Limits, on_matrix: OnMatrix) -> Built:
+        target, model = self.setting.target, self.weights.load(backend, on_matrix)
         embedding = model.embed_tokens.weight if model.embed_tokens else target.model.embedding
         head = self.head.build(backend)
         drafter = DFlashDrafter(
@@ -136,13 +152,16 @@ class SmallModelDraft:
         self.width = setting.config.num_speculative_tokens or DEFAULT_WIDTH
         self.matrices = len(self.weights.matrices)
 
+    def split(self, exchange: Exchange) -> None:
+        """Every rank holds all of it: its many thin layers would spend their time on exchanges."""
+
     def device_bytes(self) -> int:
         backend = self.setting.backend
         for_head = self.head.extra_bytes(backend) if self.head else 0
         return self.weights.device_bytes(backend) + for_head
 
-    def build(self, cache: Cache, limits: Limits, on_matrix: Callable[[], object]) -> Built:
-        backend, vocabulary = self.setting.backend, self.setting.target.model.config.vocab_size
+    def build(self, backend: Backend, cache: Cache, limits: Limits, on_matrix: OnMatrix) -> Built:
+        vocabulary = self.setting.target.model.config.vocab_size
         model = self.weights.load(backend, on_matrix)
         head = self.head.build(backend) if self.head else None
         return Built(SmallModelDrafter(self.name, model, head, backend, cache, limits, vocabulary))

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from paceline import machine
-from paceline.backends.base import Limits
+from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE
 from paceline.backends.selection import create_backend
 from paceline.checkpoint.formats import Quantization
@@ -21,18 +21,30 @@ from paceline.engine.engine import Engine
 from paceline.engine.pages import PagePool
 from paceline.engine.planner.planner import Planner
 from paceline.engine.speculation import FixedChain, Speculator
-from paceline.engine.states import StatePool
+from paceline.engine.states import StatePool, copy_state
 from paceline.engine.target import Target
 from paceline.engine.windows import WindowPool
 from paceline.errors import OptionError
 from paceline.loading.draft_choice import DraftChoice, choose_draft
 from paceline.loading.drafts import DEFAULT_WIDTH, Draft, Setting
-from paceline.loading.memory import WORKING_BYTES, Caches, MemoryPlan, WeightBytes, plan_memory
+from paceline.loading.memory import (
+    WORKING_BYTES,
+    Caches,
+    Capacity,
+    MemoryPlan,
+    WeightBytes,
+    find_capacity,
+    plan_memory,
+)
 from paceline.loading.options import Options
 from paceline.models.cache import Cache, Room
 from paceline.models.config import DecoderConfig
 from paceline.models.decoder_weights import decoder_weights
 from paceline.outputs import Description
+from paceline.parallel.exchange import Exchange
+from paceline.parallel.mirror import MirroredBackend
+from paceline.parallel.rank import ALONE, Rank
+from paceline.parallel.splitting import split_target
 from paceline.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("paceline")
@@ -41,9 +53,10 @@ logger = logging.getLogger("paceline")
 class Loader:
     """Construction checks everything and reads no weights. Engines then share what it loads."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, draft_name = options, options.named_draft
-        self.threads = options.threads or machine.available_cores()
+    def __init__(self, options: Options, rank: Rank = ALONE, draft_name: str | None = None) -> None:
+        """`draft_name` is rank 0's choice, for another rank."""
+        self.options, self.rank, draft_name = options, rank, draft_name or options.named_draft
+        self.threads = rank.share_of(options.threads or machine.available_cores())
         self.checkpoint = Checkpoint.open(options.model, check_config=DecoderConfig.parse)
         self.weights = decoder_weights(self.checkpoint)
         self.weights.set_format(options.quantization)
@@ -52,10 +65,20 @@ class Loader:
         self.backend = create_backend(options.backend, options.device, self.threads)
         self.weight_bytes = self.weights.device_bytes(self.backend)
         self.loaded = False
+        self.exchange: Exchange | None = None
 
         setting = Setting(self.weights, self.tokenizer, self.backend, options.speculative_config)
-        spare = self.backend.available_memory() - self.weight_bytes - 2 * WORKING_BYTES
+        spare = rank.size * (self._available_memory() - 2 * WORKING_BYTES) - self.weight_bytes
         self.choice = choose_draft(draft_name, setting, spare)
+
+    def split(self, exchange: Exchange) -> None:
+        """Keeps this rank's part. All is chosen by then from the whole, and so alike everywhere."""
+        self.exchange = exchange
+        split_target(self.weights, exchange)
+        self.config = self.weights.model.config
+        self.weight_bytes = self.weights.device_bytes(self.backend)
+        if self.choice.draft:
+            self.choice.draft.split(exchange)
 
     def describe(self, choice: DraftChoice) -> Description:
         return Description(
@@ -69,29 +92,49 @@ class Loader:
 
     def engine(self, choice: DraftChoice) -> tuple[Engine, int]:
         """An engine with a cache of its own, and the longest context that it holds."""
-        backend, draft, model = self.backend, choice.draft, self.weights.model
-        width = self._chain_width(choice)
-        lookahead, reserved_rows = (
-            (Planner.lookahead, Planner.reserved_rows) if width is None else (width, 1 + width)
-        )
-        caches = Caches(backend, self.config, draft and draft.config, lookahead, reserved_rows)
-        plan = self._plan(caches, draft)
-        tokens = plan.max_model_len + lookahead + PAGE_SIZE
+        return self.build(choice, self.capacity(choice), self.backend)
+
+    def capacity(self, choice: DraftChoice) -> Capacity:
+        caches, weights = self._caches(choice), self._weight_bytes(choice.draft)
+        return find_capacity(self.options, caches, weights, self._available_memory())
+
+    def build(
+        self,
+        choice: DraftChoice,
+        capacity: Capacity,
+        backend: Backend,
+        check: Callable[[], object] = lambda: None,
+    ) -> tuple[Engine, int]:
+        """`backend` is the loader's, or its mirror. `check` may raise between two matrices."""
+        draft, model, caches = choice.draft, self.weights.model, self._caches(choice)
+        plan = self._plan(caches, draft, capacity)
+        tokens = plan.max_model_len + caches.lookahead + PAGE_SIZE
         limits = Limits(backend.step_rows, plan.sequences, tokens)
 
         drafter = reader = None
-        with self._progress(draft.matrices if draft else 0) as on_matrix:
+        with self._progress(draft.matrices if draft else 0, check) as on_matrix:
             if not self.loaded:
                 self.weights.load(backend, on_matrix)
                 self.loaded = True
             if draft:
                 draft_cache = Cache(backend, draft.config, plan.room)
-                drafter, reader = draft.build(draft_cache, limits, on_matrix)
+                drafter, reader = draft.build(backend, draft_cache, limits, on_matrix)
             cache = Cache(backend, self.config, plan.room)
             target = Target(model, backend, cache, limits, reader)
-        pool = self._pool(plan, caches, cache)
-        speculator = self._speculator(drafter, choice.lookup, width, plan.room)
+        pool = self._pool(plan, caches, cache, backend)
+        speculator = self._speculator(drafter, choice.lookup, self._chain_width(choice), plan.room)
         return Engine(target, pool, speculator), plan.max_model_len
+
+    def _available_memory(self) -> int:
+        available = self.backend.available_memory()
+        return self.rank.share_of(available) if self.backend.device.type == "cpu" else available
+
+    def _caches(self, choice: DraftChoice) -> Caches:
+        draft, width = choice.draft, self._chain_width(choice)
+        lookahead, reserved_rows = (
+            (Planner.lookahead, Planner.reserved_rows) if width is None else (width, 1 + width)
+        )
+        return Caches(self.backend, self.config, draft and draft.config, lookahead, reserved_rows)
 
     def _chain_width(self, choice: DraftChoice) -> int | None:
         """None leaves the guesses to the planner."""
@@ -104,13 +147,15 @@ class Loader:
             return choice.draft.width
         return config.num_speculative_tokens or DEFAULT_WIDTH
 
-    def _plan(self, caches: Caches, draft: Draft | None) -> MemoryPlan:
-        weights = WeightBytes(
+    def _weight_bytes(self, draft: Draft | None) -> WeightBytes:
+        return WeightBytes(
             target=0 if self.loaded else self.weight_bytes,
             draft=draft.device_bytes() if draft else 0,
             quantized=self._quantized_bytes,
         )
-        plan = plan_memory(self.options, caches, weights)
+
+    def _plan(self, caches: Caches, draft: Draft | None, capacity: Capacity) -> MemoryPlan:
+        plan = plan_memory(self.options, caches, self._weight_bytes(draft), capacity)
         is_tight = plan.max_model_len < (
             self.options.max_model_len or self.config.max_position_embeddings
         ) or plan.sequences < min(self.options.max_num_seqs, self.backend.step_rows)
@@ -123,17 +168,21 @@ class Loader:
             with suppress(OptionError):  # not every model can take it
                 other = decoder_weights(self.checkpoint)
                 other.set_format(quantization)
+                if self.exchange:
+                    split_target(other, self.exchange)
                 sizes[quantization] = other.device_bytes(self.backend)
         return {name: size for name, size in sizes.items() if size < self.weight_bytes}
 
-    def _pool(self, plan: MemoryPlan, caches: Caches, cache: Cache) -> PagePool:
+    def _pool(self, plan: MemoryPlan, caches: Caches, cache: Cache, backend: Backend) -> PagePool:
         room, windows, states = plan.room, None, None
         if plan.window:
             windows = WindowPool(room.window_pages, plan.idle_pages, plan.window, caches.rows)
         if cache.states is not None:  # a round replays into a sequence's state, and a saved one
             twice = Limits(2 * room.rows, 2 * plan.sequences, MAX_TREE_NODES + PAGE_SIZE)
             replay = partial(self.weights.model.replay, cache=cache.layers)
-            states = StatePool(cache.states, self.backend.compile(replay, twice))
+            copy: Callable[..., None] = partial(copy_state, cache.states)
+            copy = backend.mirrored(copy) if isinstance(backend, MirroredBackend) else copy
+            states = StatePool(room.states, copy, backend.compile(replay, twice))
         return PagePool(room.pages, plan.idle_pages, windows, states)
 
     def _speculator(
@@ -152,8 +201,11 @@ class Loader:
         return FixedChain(drafter or lookup, width, *methods)
 
     @contextmanager
-    def _progress(self, draft_matrices: int) -> Iterator[Callable[[], object]]:
+    def _progress(
+        self, draft_matrices: int, check: Callable[[], object]
+    ) -> Iterator[Callable[[], object]]:
         console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        shown = console.is_terminal and self.rank.leads
+        with Progress(console=console, transient=True, disable=not shown) as bar:
             task = bar.add_task("Loading", total=len(self.weights.matrices) + draft_matrices)
-            yield lambda: bar.advance(task)
+            yield lambda: (bar.advance(task), check())

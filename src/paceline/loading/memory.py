@@ -32,6 +32,14 @@ class MemoryPlan(NamedTuple):
     summary: str
 
 
+class Capacity(NamedTuple):
+    """What one rank can hold. Any smaller number fits too, so ranks take the least of each."""
+
+    available: int  # bytes
+    pages: int
+    sequences: int
+
+
 class WeightBytes(NamedTuple):
     target: int  # that are still to be loaded
     draft: int
@@ -86,14 +94,15 @@ class Caches:
         return _largest(most, lambda tokens: self.least_size(tokens) <= budget)
 
 
-def plan_memory(options: Options, caches: Caches, weights: WeightBytes) -> MemoryPlan:
+def find_capacity(
+    options: Options, caches: Caches, weights: WeightBytes, available: int
+) -> Capacity:
     longest = caches.target.max_position_embeddings
     wanted = options.max_model_len or longest
     if wanted > longest:
         raise OptionError(
             f"max_model_len is {wanted}, but should be at most this model's context of {longest}."
         )
-    available = caches.backend.available_memory()
     spare = available - weights.target - weights.draft - WORKING_BYTES
     shortest = options.max_model_len or min(wanted, _SHORTEST_CONTEXT)
     if spare < (options.kv_cache_memory_bytes or caches.least_size(shortest)):
@@ -106,14 +115,22 @@ def plan_memory(options: Options, caches: Caches, weights: WeightBytes) -> Memor
                 f"{caches.least_size(shortest)}. "
                 f"Raise it{', or lower max_model_len' if options.max_model_len else ''}."
             )
-        idle_pages = most_pages = budget // PAGE_SIZE
+        most_pages = budget // PAGE_SIZE
     else:
         budget = max(int(spare * _CACHE_SHARE), caches.least_size(shortest))
-        idle_pages = caches.pages_for(wanted)
-        most_pages = idle_pages * options.max_num_seqs
+        most_pages = caches.pages_for(wanted) * options.max_num_seqs
 
     sequences = _sequences(options, caches, budget, caches.pages_for(shortest), most_pages)
     pages = _largest(most_pages, lambda n: caches.size(caches.room(n, sequences)) <= budget)
+    return Capacity(available, pages, sequences)
+
+
+def plan_memory(
+    options: Options, caches: Caches, weights: WeightBytes, capacity: Capacity
+) -> MemoryPlan:
+    available, pages, sequences = capacity
+    wanted = options.max_model_len or caches.target.max_position_embeddings
+    idle_pages = pages if options.kv_cache_memory_bytes else caches.pages_for(wanted)
     room, context = caches.room(pages, sequences), min(wanted, pages * PAGE_SIZE - caches.lookahead)
     if not room.states:  # short sequences take fewer of the windows' pages, so more may run
         sequences = min(options.max_num_seqs, caches.backend.step_rows)

@@ -48,7 +48,7 @@ class Options(_Strict):
     quantization: Quantization | None
     device: str
     speculative_config: SpeculativeConfig
-    tensor_parallel_size: Annotated[int, Field(ge=1, le=1)]
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=64)]
     max_model_len: Annotated[int, Field(ge=2)] | None
     threads: Annotated[int, Field(ge=1, le=1024)] | None
     kv_cache_memory_bytes: Annotated[int, Field(ge=1)] | None

@@ -18,10 +18,13 @@ class CandidateHead:
 
     def top(self, ops: Ops, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k largest logits of each row, falling, and their tokens."""
-        logits = ops.linear(hidden, self.matrix)
-        vocabulary = logits.shape[1]
-        k = min(k, vocabulary)
         if self.exact_rows is None:
-            return ops.top_k(logits, k)
-        _, shortlist = ops.top_k(logits, min(SHORTLIST_FACTOR * k, vocabulary))
-        return ops.top_k(ops.dot_rows(hidden, self.exact_rows, shortlist), k, shortlist)
+            return self.best(ops, hidden, k)
+        _, shortlist = self.best(ops, hidden, SHORTLIST_FACTOR * k)
+        exact = ops.dot_rows(hidden, self.exact_rows, shortlist)
+        return ops.top_k(exact, min(k, shortlist.shape[1]), shortlist)
+
+    def best(self, ops: Ops, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The same by `matrix` alone."""
+        logits = ops.linear(hidden, self.matrix)
+        return ops.top_k(logits, min(k, logits.shape[1]))

@@ -66,5 +66,5 @@ class CpuBackend:
     def compile(self, graph: Graph, limits: Limits) -> Program:
         recorder = Recorder(self.compiler, limits, self.team.threads)
         results = [(result, recorder.activations.count_of(result)) for result in graph(recorder)]
-        tape = Tape(recorder.stages, self.team.threads)
-        return CpuProgram(self.team, tape, recorder.batch, results, recorder.addressed)
+        recorded = recorder.stages, recorder.pauses
+        return CpuProgram(self.team, *recorded, recorder.batch, results, recorder.addressed)

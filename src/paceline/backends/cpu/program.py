@@ -3,15 +3,17 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.backends.base import Limits
+from paceline.backends.base import Fill, Limits
 from paceline.backends.batch import PAGE_SIZE, Batch
 from paceline.backends.cpu.memory import aligned_bytes
-from paceline.backends.cpu.team import Argument, Tape, Team
+from paceline.backends.cpu.team import Argument, Stage, Tape, Team
 
 _RUN_ROWS = 24  # rows that attend together, and so share the keys that they fetch
 _ROW_PADDING = 128  # bytes: room for the last panel's surplus outputs
@@ -62,6 +64,7 @@ class Activations:
         self.rows = rows
         self.free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self.counts: dict[int, int] = {}  # by buffer: the address of its number of rows
+        self.buffers: dict[int, np.ndarray] = {}
         self.scratches: dict[int, np.ndarray] = {}
 
     def scratch(self, row_bytes: int) -> int:
@@ -78,31 +81,54 @@ class Activations:
         buffer = free.pop() if free else aligned_bytes(self.rows * stride, huge=False)
         lease = buffer.reshape(self.rows, stride)
         weakref.finalize(lease, free.append, buffer).atexit = False
-        self.counts[buffer.ctypes.data] = count
+        self.counts[buffer.ctypes.data], self.buffers[buffer.ctypes.data] = count, buffer
         return torch.from_numpy(lease).view(dtype)[:, :width]
 
     def count_of(self, x: Tensor) -> int:
         return self.counts[x.untyped_storage().data_ptr()]
+
+    def alias(self, x: Tensor) -> Tensor:
+        """The same memory, through a tensor that does not keep the buffer from being reused."""
+        whole = torch.from_numpy(self.buffers[x.untyped_storage().data_ptr()]).view(x.dtype)
+        return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+class Pause(NamedTuple):
+    """A break in the tape, in which ranks exchange results."""
+
+    stages: int  # that come before it
+    count_at: int  # the address of its number of rows
+    fill: Fill
+    x: Tensor
+    out: Tensor
 
 
 class CpuProgram:
     def __init__(
         self,
         team: Team,
-        tape: Tape,
+        stages: Sequence[Stage],
+        pauses: Sequence[Pause],
         batch: BatchBuffers,
         results: Sequence[tuple[Tensor, int]],
         addressed: object,
     ) -> None:
-        self.team, self.tape, self.batch = team, tape, batch
+        self.team, self.batch = team, batch
+        bounds = [0, *(pause.stages for pause in pauses), len(stages)]
+        *tapes, self.last_tape = (Tape(stages[a:b], team.threads) for a, b in pairwise(bounds))
+        self.paused_tapes = list(zip(tapes, pauses, strict=True))
         self.results = [(result, (count - batch.rows) // 8) for result, count in results]
         self.slices: dict[tuple[int, ...], list[Tensor]] = {}  # slicing is slow beside a step
         self.addressed = addressed  # keeps alive whatever the tape points to
 
     def __call__(self, batch: Batch) -> Sequence[Tensor]:
         self.batch.fill(batch)
-        self.team.replay(self.tape)
         counts = batch.rows, len(batch.outputs)
+        for tape, pause in self.paused_tapes:
+            self.team.replay(tape)
+            rows = counts[(pause.count_at - self.batch.rows) // 8]
+            pause.fill(pause.x[:rows], pause.out[:rows])
+        self.team.replay(self.last_tape)
         if counts not in self.slices:
             self.slices[counts] = [result[: counts[which]] for result, which in self.results]
         return self.slices[counts]

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.backends.base import L2_EPS, DeltaRule, Limits, Norm
+from paceline.backends.base import L2_EPS, DeltaRule, Fill, Limits, Norm
 from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE, Batch
 from paceline.backends.cpu import drivers
 from paceline.backends.cpu.compiler import Compiler, Generator
 from paceline.backends.cpu.kernels import attention, inputs, matmul, recurrence, rows
 from paceline.backends.cpu.memory import aligned_bytes
 from paceline.backends.cpu.packing import PackedMatrix
-from paceline.backends.cpu.program import Activations, BatchBuffers
+from paceline.backends.cpu.program import Activations, BatchBuffers, Pause
 from paceline.backends.cpu.team import Argument, Call, Stage
 
 # A tensor stands for its item's row, a float for its bits, and None for the address 0.
@@ -51,6 +51,7 @@ class Recorder:
         self.batch = BatchBuffers(limits)
         self.activations = Activations(limits.rows)
         self.stages: list[Stage] = []
+        self.pauses: list[Pause] = []
         self.open_count: int | None = None  # set while the last stage can take more row calls
         self.addressed: list[object] = [compiler, self.activations]
         self.zeros = self._address(np.zeros(compiler.isa.panel, np.float32))
@@ -317,6 +318,13 @@ class Recorder:
         before = predecessors, self._address(predecessor_table)
         after = candidates, self._address(candidate_table)
         return self._each_row(out, kernel, unary, gate, *before, *after, out)
+
+    def exchange(self, x: Tensor, width: int, fill: Fill) -> Tensor:
+        out, count = self._like(x, width, x.dtype), self.activations.count_of(x)
+        operands = map(self.activations.alias, (x, out))
+        self.pauses.append(Pause(len(self.stages), count, fill, *operands))
+        self.open_count = None
+        return out
 
     def _like(
         self, x: Tensor, width: int | None = None, dtype: torch.dtype = torch.float32

@@ -1,0 +1,16 @@
+"""A rank that rank 0 has started: `python -m paceline.loading.worker`."""
+
+import sys
+
+from paceline.parallel.workers import Worker
+
+
+def main() -> None:
+    worker = Worker(sys.argv[1:])  # it watches rank 0 through the seconds that PyTorch takes
+    from paceline.loading.follower import follow_parent
+
+    follow_parent(worker.rank, str(worker.store_file), worker.leave)
+
+
+if __name__ == "__main__":
+    main()

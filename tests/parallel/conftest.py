@@ -1,0 +1,1 @@
+from support.ranks import load_split, shared_team  # noqa: F401
