@@ -39,6 +39,23 @@ def test_tensors_keep_their_stored_type(tmp_path, dtype):
     assert checkpoint.tensor("lm_head.weight").dtype == dtype
 
 
+def test_tensors_of_every_size_are_found_in_their_file(target_copy):
+    stored = {
+        "odd": torch.arange(3, dtype=torch.uint8),
+        "empty": torch.zeros(0, 2),
+        "scalar": torch.tensor(2.5),
+        "flags": torch.tensor([True, False]),
+        "wide": torch.arange(6).view(2, 3),
+    }
+    file = target_copy / "model.safetensors"
+    save_file(stored, file)
+    checkpoint = Checkpoint.open(target_copy)
+    torch.testing.assert_close({name: checkpoint.tensor(name) for name in stored}, stored)
+    file.write_bytes(file.read_bytes() + bytes(8))  # this would shift them all
+    with pytest.raises(CheckpointError, match="damaged"):
+        Checkpoint.open(target_copy)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts resident pages as Linux does")
 def test_a_tensor_is_resident_only_from_its_use_until_it_is_dropped(target_copy):
     size = 64 * 2**20

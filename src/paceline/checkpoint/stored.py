@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.checkpoint.formats import AnyBlocks, Format, quantize
+from paceline.errors import CheckpointError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -41,6 +43,20 @@ class StoredTensor(ABC):
         for start in range(0, self.shape[0], step):
             widened[start : start + step] = self.read(slice(start, start + step))
         return widened
+
+
+def map_bytes(file: Path, offset: int, shape: tuple[int, ...]) -> Tensor:
+    """One tensor's bytes, on their own: a shared mapping would keep every page read resident."""
+    try:
+        return torch.from_numpy(np.memmap(file, np.uint8, "c", offset, shape))
+    except (OSError, ValueError) as error:
+        raise unmappable(file, error) from error
+
+
+def unmappable(file: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"Cannot map {file} ({error}). Check its permissions and the memory limits."
+    )
 
 
 def type_name(dtype: torch.dtype) -> str:

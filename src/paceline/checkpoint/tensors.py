@@ -1,16 +1,14 @@
 """Reads one safetensors file: its header, and its tensors one at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from paceline.checkpoint.layout import FETCH_AGAIN
-from paceline.checkpoint.stored import StoredTensor
+from paceline.checkpoint.stored import StoredTensor, map_bytes, unmappable
 from paceline.errors import CheckpointError
 
 _DTYPES = {
@@ -36,41 +34,38 @@ _DTYPES = {
 class PlainTensor(StoredTensor):
     """One entry of a safetensors file."""
 
-    name: str
+    offset: int
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
-        """Mapped on its own: a shared mapping would keep every page read so far resident."""
-        with _opened(self.file) as handle:
-            tensor: torch.Tensor = handle.get_tensor(self.name)
+        """Mapped here, as the library would parse the whole header again for each run of rows."""
+        if 0 in self.shape:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        data = map_bytes(self.file, self.offset, (math.prod(self.shape) * self.dtype.itemsize,))
+        tensor = data.view(self.dtype).view(self.shape)
         return tensor if rows is None else tensor[rows]
 
 
 def read_header(file: Path) -> dict[str, PlainTensor]:
     """Describe every tensor in the file, without reading any."""
-    tensors = {}
-    with _opened(file) as handle:
-        for name in handle.offset_keys():
-            entry = handle.get_slice(name)
-            if entry.get_dtype() not in _DTYPES:
-                raise CheckpointError(
-                    f"{name} in {file} has the unsupported type {entry.get_dtype()}. "
-                    "Use a checkpoint in BF16, FP16, FP32, FP8 or NVFP4."
-                )
-            shape, dtype = tuple(entry.get_shape()), _DTYPES[entry.get_dtype()]
-            tensors[name] = PlainTensor(shape, dtype, file, name)
-    return tensors
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, framework="pt") as handle:
-            yield handle
+            slices = {name: handle.get_slice(name) for name in handle.offset_keys()}
+            entries = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+        offset = file.stat().st_size
     except SafetensorError as error:
         raise CheckpointError(
             f"{file} is cut short, damaged or only a Git LFS pointer ({error}). {FETCH_AGAIN}"
         ) from error
     except (OSError, RuntimeError) as error:
-        raise CheckpointError(
-            f"Cannot map {file} ({error}). Check its permissions and the memory limits."
-        ) from error
+        raise unmappable(file, error) from error
+    tensors = {}
+    # The library has checked that the tensors follow each other, without gaps, to the file's end.
+    for name, (kind, shape) in reversed(entries.items()):
+        if kind not in _DTYPES:
+            raise CheckpointError(
+                f"{name} in {file} has the unsupported type {kind}. "
+                "Use a checkpoint in BF16, FP16, FP32, FP8 or NVFP4."
+            )
+        offset -= math.prod(shape) * _DTYPES[kind].itemsize
+        tensors[name] = PlainTensor(shape, _DTYPES[kind], file, offset)
+    return dict(reversed(tensors.items()))

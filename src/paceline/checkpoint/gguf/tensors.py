@@ -6,14 +6,13 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import gguf
-import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from paceline.checkpoint.formats import BLOCK, AnyBlocks, Blocks, Format, dequantize
 from paceline.checkpoint.gguf.header import Entry
-from paceline.checkpoint.stored import StoredTensor
+from paceline.checkpoint.stored import StoredTensor, map_bytes
 from paceline.errors import CheckpointError
 
 _FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
@@ -85,15 +84,8 @@ class GgufTensor(StoredTensor):
         return Blocks(codes.view(torch.int8).flatten(1), scales)
 
     def _rows(self, rows: slice | None) -> Tensor:
-        """Mapped on its own: a shared mapping would keep every page read so far resident."""
-        entry = self.entry
-        try:
-            mapped = np.memmap(entry.file, np.uint8, "c", entry.offset, entry.byte_shape)
-        except (OSError, ValueError) as error:
-            raise CheckpointError(
-                f"Cannot map {entry.file} ({error}). Check its permissions and the memory limits."
-            ) from error
-        data, rows = torch.from_numpy(mapped), rows or slice(None)
+        entry, rows = self.entry, rows or slice(None)
+        data = map_bytes(entry.file, entry.offset, entry.byte_shape)
         if len(entry.shape) == 1:
             data = data.view(_FLOATS[entry.type])
         return data[self.change.rows.places()[rows] if self.change.rows else rows]
