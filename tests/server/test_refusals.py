@@ -119,7 +119,7 @@ def test_a_body_past_a_limit_is_refused_whether_or_not_it_states_its_size(with_d
     assert with_draft.http.post(TEXT, content=content).is_success
     error_of(with_draft.http.post(TEXT, content=content + b" "), 413)
     error_of(with_draft.http.post(TEXT, content=iter([content, b" "])), 413)
-    monkeypatch.setattr(body, "MAX_VALUES", 4)
+    monkeypatch.setattr(body, "MAX_SEPARATORS", 4)
     error_of(with_draft.http.post(TEXT, json={"prompt": [1, 2, 3, 4]}), 413)
 
 

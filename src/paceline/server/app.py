@@ -30,6 +30,7 @@ def create_app(llm: LLM, runner: Runner, settings: Settings, loopback: bool) -> 
     api.post("/v1/chat/completions")(endpoints.chat_completions)
     api.post("/v1/completions")(endpoints.completions)
     api.get("/v1/models")(endpoints.models)
+    api.get("/v1/models/")(endpoints.models)  # or it would ask for a model with no name
     api.get("/v1/models/{name:path}")(endpoints.model)
     api.post("/tokenize")(endpoints.tokenize)
     api.post("/detokenize")(endpoints.detokenize)

@@ -9,7 +9,7 @@ from paceline.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
-MAX_VALUES = 2**21  # a value takes far more memory parsed than written
+MAX_SEPARATORS = 2**20  # bounds the values: the parser holds the GIL while it makes them
 
 
 async def read_body(request: Request) -> bytearray:
@@ -23,6 +23,9 @@ async def read_body(request: Request) -> bytearray:
 
 def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     """The fields of a JSON object. One that is null counts as not given."""
+    if sum(map(body.count, b",[{")) > MAX_SEPARATORS:
+        message = f"The body has over {MAX_SEPARATORS} commas and brackets. Send less at once."
+        raise ApiError(413, message)
     try:
         fields = from_json(body, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -31,7 +34,7 @@ def parse_object(body: bytes | bytearray) -> dict[str, Any]:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body should be a JSON object, in braces.")
-    _check_shape(fields)
+    _check_depth(fields)
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -40,13 +43,9 @@ def _check_size(size: int) -> None:
         raise ApiError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less at once.")
 
 
-def _check_shape(fields: dict[str, Any]) -> None:
+def _check_depth(fields: dict[str, Any]) -> None:
     level: list[Any] = [fields]
-    values = 0
     for _ in range(MAX_NESTING):
-        values += sum(map(len, level))
-        if values > MAX_VALUES:
-            raise ApiError(413, f"The body has over {MAX_VALUES} values. Send less at once.")
         level = [
             item
             for container in level

@@ -17,7 +17,7 @@ from paceline.server.errors import ApiError, as_api_error
 logger = logging.getLogger("paceline.server")
 
 # Each waking of the loop takes a core from the kernels, so quick rounds are sent together.
-FLUSH_SECONDS = 0.03
+FLUSH_SECONDS = 0.05
 _FAILED_STEPS_WHEN_UNHEALTHY = 6  # in a row: two for each of three requests
 
 # Chunks by the index of their choice, or the error that ends the job.
@@ -121,18 +121,24 @@ class Runner:
                 self._seats[job] -= sum(chunk.completion is not None for chunk in news.values())
 
     def _run(self) -> None:
-        while not self._stopped:
-            if self._jobs and self._errands.empty():
-                with self._engine.turns.take():
-                    self._step()
-                    self._collect()
-            else:
-                errand = self._errands.get()
-                with self._engine.turns.take():
-                    errand()
-            if self._outbox:
-                outbox, self._outbox = self._outbox, []
-                self._loop.call_soon_threadsafe(self._deliver, outbox)
+        try:
+            while not self._stopped:
+                self._take_turn()
+        finally:  # should this thread die, no client is left waiting
+            self._loop.call_soon_threadsafe(self.close)
+
+    def _take_turn(self) -> None:
+        if self._jobs and self._errands.empty():
+            with self._engine.turns.take():
+                self._step()
+                self._collect()
+        else:
+            errand = self._errands.get()
+            with self._engine.turns.take():
+                errand()
+        if self._outbox:
+            outbox, self._outbox = self._outbox, []
+            self._loop.call_soon_threadsafe(self._deliver, outbox)
 
     def _add(self, job: Job) -> None:
         self._jobs.append(job)
