@@ -52,7 +52,7 @@ class SteadyPlanner(Planner):
 
     def __init__(self, *arguments, **options):
         self.now = 0.0
-        super().__init__(*arguments, **options, clock=self.tick)
+        super().__init__(*arguments, **options | {"clock": self.tick})
 
     def tick(self):
         self.now += 1e-4
