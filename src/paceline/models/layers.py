@@ -53,8 +53,6 @@ class RMSNorm(nn.Module):
         return Norm(self.weight, self.eps)
 
     def forward(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if residual is None:  # TODO until every back end takes it
-            return ops.rms_norm(x, self.settings)
         return ops.rms_norm(x, self.settings, residual)
 
 

@@ -5,18 +5,18 @@ Prints, as JSON, the name and the shared memory of each kernel compiled.
 
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from paceline.backends.cuda import self_check
+from paceline.backends.cuda import probe
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.device_batch import Bucket
-from paceline.backends.cuda.kernels.cache import move_slots
-from paceline.backends.cuda.kernels.launch import Launcher
 from paceline.backends.cuda.matrices import pack
+from paceline.backends.rounds import LatticeDraft
 from support import cuda
 
 card = getattr(cuda, sys.argv[1].upper())
@@ -34,16 +34,14 @@ triton.knobs.compilation.listener = lambda *, metadata, **_: compiled.append(
 )
 
 backend = CudaBackend(torch.device("cpu"), card)
-probe = self_check.Probe(backend, lambda weight, quantization: pack(weight, quantization, card))
+kernels = probe.Probe(backend, lambda weight, packing: pack(weight, packing, card))
+few, many = Bucket.holding(1, 1), Bucket.holding(2048, 1)
+for graph, bucket in (kernels.target, few), (kernels.target, many), (kernels.draft, few):
+    program = backend.compile(graph, cuda.LIMITS)
+    program.runner.compile_kernels(partial(program.work, bucket))
 
-
-def unfused_swiglu(ops):
-    x = ops.embed(probe.table)
-    return [ops.swiglu(x, x)]
-
-
-for graph, rows in (probe.target, 1), (probe.target, 2048), (probe.draft, 1), (unfused_swiglu, 1):
-    backend.compile(graph, cuda.LIMITS).compile_kernels(Bucket.holding(rows, 1))
-moves = torch.zeros(1, 2, dtype=torch.int64)
-move_slots(Launcher(card, compile_only=True), backend.new_cache(1, 1, 1, 128), moves)
+head = torch.empty(1, 248_320)  # as wide as any published vocabulary
+draft = LatticeDraft(lambda ops: (torch.zeros(15, 16).long(), torch.zeros(15, 256)), head.long())
+whole = backend.compile_round(lambda ops: ops.output_rows(ops.embed(head)), draft, cuda.LIMITS)
+whole.runner.compile_kernels(partial(whole.work, few, few))
 print(json.dumps(compiled))

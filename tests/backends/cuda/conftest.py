@@ -1,34 +1,8 @@
 """These tests run natively on a GPU, and under Triton's interpreter where there is none."""
 
-import numpy as np
 import pytest
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytest.importorskip("triton")
 
-
-def _as_float64(operand):
-    if operand.dtype.scalar.is_bf16():  # kept as 16-bit integers, which it would multiply as such
-        return (operand.data.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-    return operand.data.astype(np.float64)
-
-
-@pytest.fixture(autouse=True)
-def mended_interpreter(monkeypatch):
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        """The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses."""
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    def dot(self, left, right, total, *precision):
-        """BLAS rounds a row by its place in the tile, as no GPU does. Float64 hides that."""
-        product = _as_float64(left) @ _as_float64(right)
-        return interpreter.TensorHandle(
-            (product + total.data).astype(np.float32), total.dtype.scalar
-        )
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
-    with np.errstate(all="ignore"):  # lanes that are masked off hold anything
-        yield
+from support.graphs import graphs  # noqa: F401 (a fixture)
+from support.interpreter import mended_interpreter  # noqa: F401 (a fixture)

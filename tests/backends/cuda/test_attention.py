@@ -16,16 +16,18 @@ TREE = [3, 1, 4, 1, 5, 9], [-1, 0, 0, 1, 2, 4]
 class Layer:
     """One attention layer, whose cache holds NaN wherever nothing was stored."""
 
-    def __init__(self, backend, heads=4, key_heads=2, head_dim=16, normed=True, **masking):
+    def __init__(
+        self, backend, heads=4, key_heads=2, head_dim=16, normed=True, rotated=None, **masking
+    ):
         self.cache = backend.new_cache(len(PAGES), 2, key_heads, head_dim).fill_(torch.nan)[:, 1]
         widths = [heads * head_dim, key_heads * head_dim, key_heads * head_dim]
-        table, frequencies = random(64, sum(widths)), random(head_dim // 2)
+        table, frequencies = random(64, sum(widths)), random((rotated or head_dim) // 2)
         norm = Norm(random(head_dim), 1e-6) if normed else None
 
         def graph(ops):
             queries, keys, values = ops.embed(table).split_with_sizes(widths, dim=1)
             rotary = ops.rotary(frequencies)
-            ops.write_cache(keys, values, norm, rotary, self.cache)
+            ops.write_cache(keys, values, norm, rotary, self.cache, bool(masking.get("window")))
             return [ops.attend(queries, norm, rotary, self.cache, **masking)]
 
         self.program = backend.compile(graph, LIMITS)
@@ -51,9 +53,10 @@ def both_layers(card=NATIVE, **settings):
         {},
         {"heads": 7, "key_heads": 1, "head_dim": 24, "normed": False},
         {"heads": 1, "key_heads": 1, "head_dim": 8, "card": OLD},
+        {"heads": 2, "key_heads": 1, "head_dim": 256, "rotated": 64},
         pytest.param({"heads": 32, "key_heads": 8, "head_dim": 128}, marks=needs_gpu),
         pytest.param({"heads": 3, "key_heads": 3, "head_dim": 64}, marks=needs_gpu),
-        pytest.param({"heads": 4, "key_heads": 2, "head_dim": 256}, marks=needs_gpu),
+        pytest.param({"heads": 24, "key_heads": 4, "head_dim": 256}, marks=needs_gpu),
     ],
     ids=str,
 )
@@ -80,6 +83,19 @@ def test_blocks_keep_to_their_window(window, causal):
         ours.cache[page] = torch.nan  # evicted
     block = Span.block(Place(PAGES), start, [1, 2, 3, 4, 5])
     assert relative_error(ours(block), reference(block)) < 5e-3
+
+
+@pytest.mark.parametrize("window", [2, 20])
+def test_trees_slide_by_depth_over_their_own_pages(window):
+    start, place = SPLIT_KEYS + 2, Place(PAGES[:100], PAGES[100:])
+    ours, reference = both_layers(heads=2, key_heads=1, window=window)
+    for layer in (ours, reference):
+        layer.store(place.window_pages, start - window + 1, start)
+    # The second job's first row is its deepest, and its last sees the oldest key.
+    tree = Span.tree(place, start, range(18), [*range(-1, 16), 0])
+    found = ours(tree)
+    assert relative_error(found, reference(tree)) < 5e-3
+    assert torch.equal(ours(Span.chunk(place, start, [0, 17], True))[1], found[17])
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from paceline.backends.cuda import matrices
+from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.matrices import pack
-from paceline.checkpoint.formats import dequantize, quantize
+from paceline.backends.cuda.probe import random_weight
+from paceline.checkpoint.formats import Fp8Blocks, Nvfp4Blocks, dequantize
 from support.cuda import (
     ADA,
+    DEVICE,
     NATIVE,
     OLD,
     needs_gpu,
@@ -14,31 +20,27 @@ from support.cuda import (
     run,
     run_reference,
 )
+from support.quantized import quantized_source
 
 
-def case(name, dtype, quantization, card, tolerance, *marks):
-    return pytest.param((dtype, quantization, card, tolerance), id=name, marks=marks)
+def case(kind, card, tolerance, *marks):
+    return pytest.param((kind, card, tolerance), id=f"{kind}-{card.name}", marks=marks)
 
 
+BF16_KINDS = ["BF16", "q8_0", "q4_0", "NVFP4", "FP8", "block FP8"]
 FORMATS = [
-    case("fp32", torch.float32, None, NATIVE, 1e-5),
-    case("fp16", torch.float16, None, NATIVE, 2e-3),
-    case("bf16-old", torch.bfloat16, None, OLD, 2e-3),
-    case("q8_0-old", torch.float32, "q8_0", OLD, 2e-3),
-    case("q4_0-old", torch.float32, "q4_0", OLD, 2e-3),
-    case("bf16", torch.bfloat16, None, NATIVE, 2e-2),
-    case("q8_0", torch.float32, "q8_0", NATIVE, 2e-2),
-    case("q4_0", torch.float32, "q4_0", NATIVE, 2e-2),
-    case("bf16-ada", torch.bfloat16, None, ADA, 2e-2, needs_gpu),
-    case("q4_0-ada", torch.float32, "q4_0", ADA, 2e-2, needs_gpu),
+    case("FP32", NATIVE, 1e-5),
+    case("FP16", NATIVE, 2e-3),
+    *(case(kind, OLD, 2e-3) for kind in BF16_KINDS),
+    *(case(kind, NATIVE, 2e-2) for kind in BF16_KINDS),
+    *(case(kind, ADA, 2e-2, needs_gpu) for kind in ("BF16", "q4_0", "FP8")),
 ]
 
 
 def packed_and_plain(outputs, inputs, weight_format):
-    dtype, quantization, card, _ = weight_format
-    weight = (random(outputs, inputs, seed=1) / inputs**0.5).to(dtype)
-    plain = dequantize(quantize(weight, quantization)) if quantization else weight.float()
-    return pack(weight, quantization, card), plain
+    kind, card, _ = weight_format
+    weight, packing = random_weight(kind, random(outputs, inputs, seed=1) / inputs**0.5)
+    return pack(weight, packing, card), dequantize(weight) if packing else weight.float()
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
@@ -81,13 +83,57 @@ def test_a_row_gets_the_same_bits_from_every_tile(weight_format, outputs, inputs
             assert torch.equal(result, truth[5 : 5 + count]), count
 
 
-@pytest.mark.parametrize("quantization", [None, "q4_0"])
-@pytest.mark.parametrize("count", [17, 257])
-def test_the_tiles_for_many_rows_cover_the_result(quantization, count):
+@pytest.mark.parametrize(
+    ("kind", "count"), [("BF16", 17), ("q4_0", 17), ("BF16", 257), ("NVFP4", 129)]
+)
+def test_the_tiles_for_many_rows_cover_the_result(kind, count):
     table = random(count, 96)
-    packed, plain = packed_and_plain(70, 96, (torch.bfloat16, quantization, NATIVE, None))
+    packed, plain = packed_and_plain(70, 96, (kind, NATIVE, None))
     (found,) = run(lambda ops: [ops.linear(ops.embed(table), packed)], rows_of(range(count)))
     assert relative_error(found, table @ plain.T) < 2e-2
+
+
+@pytest.mark.parametrize("card", [NATIVE, OLD], ids=["native", "old"])
+def test_every_small_float_unpacks_exactly(card):
+    e4m3 = torch.arange(256, device=DEVICE).byte().view(torch.float8_e4m3fn).float().nan_to_num()
+    e4m3, ones = e4m3.to(torch.float8_e4m3fn), torch.ones(256, device=DEVICE)
+    codes = torch.arange(16, device=DEVICE).byte().repeat(256, 1)
+    stored = {
+        "fp8": Fp8Blocks(e4m3.view(16, 16), ones[:16, None]),
+        "nvfp4": Nvfp4Blocks(codes, e4m3[:, None], ones),
+    }
+    packed = [pack(blocks, name, card) for name, blocks in stored.items()]
+    table = torch.eye(16, device=DEVICE)
+
+    def graph(ops):
+        x = ops.embed(table)
+        return [ops.linear(x, matrix) for matrix in packed]
+
+    found = run(graph, rows_of(range(16)), card=card)
+    for result, blocks in zip(found, stored.values(), strict=True):
+        assert torch.equal(result.T, dequantize(blocks))
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantization"),
+    [
+        ("nvfp4", None),
+        ("fp8_tensor", None),
+        ("fp8_block", None),
+        ("fp8_block", "q4_0"),
+        (None, "q8_0"),
+    ],
+)
+def test_stored_matrices_load_a_few_rows_at_a_time(tmp_path, monkeypatch, kind, quantization):
+    monkeypatch.setattr(matrices, "_WEIGHTS_AT_A_TIME", 7 * 256)
+    weights = [random(12, 256, seed=1).cpu(), random(8, 256, seed=2).cpu() * 30]
+    source = replace(quantized_source(tmp_path, weights, kind)[0], quantization=quantization)
+    backend, table = CudaBackend(DEVICE, OLD), random(2, 256)
+    matrix = backend.load_matrix(source)
+    (found,) = run(lambda ops: [ops.linear(ops.embed(table), matrix)], rows_of([0, 1]), card=OLD)
+    assert relative_error(found, table @ dequantize(source.blocks()).to(DEVICE).T) < 2e-3
+    held = sum(tensor.nbytes for tensor in matrix.tensors.values() if tensor.ndim == 2)
+    assert backend.matrix_bytes(source) == held
 
 
 def test_splits_add_up_the_same_in_one_program_as_in_many(monkeypatch):

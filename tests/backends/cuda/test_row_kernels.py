@@ -16,13 +16,17 @@ def assert_matches(graph, *spans):
 @pytest.mark.parametrize(("width", "dtype"), [(24, torch.bfloat16), (1100, torch.float16)])
 def test_elementwise_operations_and_norms(width, dtype):
     table, norm = random(7, width).to(dtype), Norm(random(width), 1e-5)
+    head_norm = Norm(random(width // 2), 1e-3)
 
     def graph(ops):
         x = ops.embed(table, 1.5)
         normed = ops.rms_norm(x, norm)
         return (
             ops.output_rows(ops.concat([normed, x[:, 3:10]])),
+            ops.rms_norm(x, head_norm, residual=normed),
             ops.swiglu(x, normed),
+            ops.sigmoid_gate(x, normed),
+            *ops.unzip(x, width // 4),
             ops.soft_cap(x, 0.7, 2.0),
             ops.soft_cap(x, 0.7, None),
             ops.soft_cap(x, 1.0, None),

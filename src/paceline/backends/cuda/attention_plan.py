@@ -6,6 +6,7 @@ the leading splits itself, or many jobs may leave one each as a part: the arithm
 Rows share a job while they see the same stored keys. Where branches part, each goes on alone.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.backends.batch import Batch, Span, slot_of
@@ -23,10 +24,11 @@ class Job(NamedTuple):
     begin: int  # logical keys
     end: int
     part: int  # which of its rows' partial results it makes
-    table: int  # where in the batch's tables its pages start
-    window_table: int  # the same for sliding layers
     straight: int  # keys before this one are stored at their logical index
-    path: int  # where in `paths` the slots of the later ones start
+    table: int  # where in the batch's tables its pages start
+    path: int  # where in `paths` the slots of the later keys start
+    window_table: int  # the same two for sliding layers
+    window_path: int
 
 
 class AttentionPlan:
@@ -48,7 +50,7 @@ class AttentionPlan:
         self.jobs.reverse()  # a prompt's last rows take longest, and should start first
 
     def _add_rows(self, span: Span, rows: slice, tables: tuple[int, int]) -> None:
-        first = len(self.lengths)
+        first, (table, window_table) = len(self.lengths), tables
         visible, masks = span.visible[rows], span.masks[rows]
         lengths = [count + mask.bit_count() for count, mask in zip(visible, masks, strict=True)]
         self.lengths += lengths
@@ -57,16 +59,24 @@ class AttentionPlan:
         ends = [*range(SPLIT_KEYS, shared, SPLIT_KEYS), shared][-self.shared_parts :]
         ends = ends if shared else []
         for part, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            self.jobs.append(Job(first, len(lengths), begin, end, part, *tables, end, 0))
+            self.jobs.append(
+                Job(first, len(lengths), begin, end, part, end, table, 0, window_table, 0)
+            )
         if not branches:
             self.parts += [len(ends)] * len(lengths)
             return
         for row, (straight, mask, length) in enumerate(zip(visible, masks, lengths, strict=True)):
-            path = len(self.paths)
             nodes = [node for node in range(mask.bit_length()) if mask >> node & 1]
-            self.paths += [slot_of(span.place.pages, straight + node) for node in nodes]
+            path = window_path = self._add_path(span.place.pages, straight, nodes)
+            if span.place.window_pages:
+                window_path = self._add_path(span.place.window_pages, straight, nodes)
+            where = straight, table, path, window_table, window_path
             begins = range(shared, length, SPLIT_KEYS)
             for part, begin in enumerate(begins, len(ends)):
                 end = min(begin + SPLIT_KEYS, length)
-                self.jobs.append(Job(first + row, 1, begin, end, part, *tables, straight, path))
+                self.jobs.append(Job(first + row, 1, begin, end, part, *where))
             self.parts.append(len(ends) + len(begins))
+
+    def _add_path(self, pages: Sequence[int], root: int, nodes: Sequence[int]) -> int:
+        self.paths += [slot_of(pages, root + node) for node in nodes]
+        return len(self.paths) - len(nodes)

@@ -1,24 +1,27 @@
 """The `cuda` back end."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from paceline.backends.base import Graph, Limits, Program
+from paceline.backends.base import Graph, Limits, Ops, Program
 from paceline.backends.batch import PAGE_SIZE
 from paceline.backends.cuda.card import Card
 from paceline.backends.cuda.kernels.cache import move_slots
 from paceline.backends.cuda.kernels.launch import Launcher
-from paceline.backends.cuda.matrices import DeviceMatrix, pack, packed_bytes
-from paceline.backends.cuda.program import LaunchingProgram, ReplayingProgram
+from paceline.backends.cuda.matrices import DeviceMatrix, load, packed_bytes
+from paceline.backends.cuda.program import PassProgram, WholeRound
+from paceline.backends.cuda.runners import Launching, Replaying, Stopwatch
 from paceline.backends.cuda.self_check import check_once
+from paceline.backends.rounds import LatticeDraft, RoundProgram
 from paceline.checkpoint.matrix import MatrixSource
 
 logger = logging.getLogger("paceline")
 
-GRAPH_BYTES = 1 << 30  # held back for the activations that captured graphs keep
+# Held back for the activations and logits that captured graphs keep: this share, or these bytes.
+GRAPH_SHARE, GRAPH_BYTES = 1 / 16, 1 << 30
 
 
 class CudaBackend:
@@ -32,7 +35,7 @@ class CudaBackend:
         """`card` takes another card's paths on this device, unchecked: that is how tests reach
         them, on a newer GPU or, with the CPU as the device, under Triton's interpreter.
         """
-        self.device = device
+        self.device, self.clock = device, Stopwatch()
         self.card = card or Card.of(device)
         for limitation in self.card.limitations():
             logger.info("%s (%s): %s.", device, self.card.name, limitation)
@@ -42,18 +45,22 @@ class CudaBackend:
     def available_memory(self) -> int:
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()  # what packing the weights left behind
-        return max(torch.cuda.mem_get_info(self.device)[0] - GRAPH_BYTES, 0)
+        free, total = torch.cuda.mem_get_info(self.device)
+        return max(free - max(int(GRAPH_SHARE * total), GRAPH_BYTES), 0)
 
     def matrix_bytes(self, source: MatrixSource) -> int:
-        return packed_bytes(source.shape, source.dtype, source.quantization)
+        return packed_bytes(source)
 
     def load_matrix(self, source: MatrixSource) -> DeviceMatrix:
-        weight = source.read().to(self.device)
-        return pack(weight, source.quantization, self.card, source.preserve_range)
+        return load(source, self.card, self.device)
 
     def new_cache(self, pages: int, layers: int, heads: int, head_dim: int) -> Tensor:
         shape = (pages, layers, heads, 2, PAGE_SIZE, head_dim)
-        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+        cache = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+        with torch.cuda.device_of(cache):  # now, and not in a round that is being timed
+            no_moves = cache.new_empty((1, 2), dtype=torch.int64)
+            move_slots(Launcher(self.card, compile_only=True), cache, no_moves)
+        return cache
 
     def move_slots(self, cache: Tensor, sources: Sequence[int], targets: Sequence[int]) -> None:
         if not sources:
@@ -63,5 +70,14 @@ class CudaBackend:
             move_slots(Launcher(self.card), cache, moves.to(self.device, non_blocking=True))
 
     def compile(self, graph: Graph, limits: Limits) -> Program:
-        program = ReplayingProgram if self.device.type == "cuda" else LaunchingProgram
-        return program(graph, limits, self.card, self.device)
+        return PassProgram(graph, limits, self._runner())
+
+    def compile_round(
+        self, logits: Callable[[Ops], Tensor], draft: LatticeDraft | None, limits: Limits
+    ) -> RoundProgram:
+        return WholeRound(logits, draft, limits, self._runner())
+
+    def _runner(self) -> Launching:
+        if self.device.type == "cuda":
+            return Replaying(self.card, self.device, self.clock)
+        return Launching(self.card, self.device)

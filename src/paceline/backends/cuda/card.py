@@ -1,13 +1,23 @@
 """What one GPU can do. Every such question goes to the device that will run the kernels."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
 
-from paceline.errors import OptionError
-
 OLDEST = (7, 0)
+
+
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this device, if they cannot."""
+    found: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return f"{found.name} is not an NVIDIA card"
+    if (found.major, found.minor) < OLDEST:
+        capability = f"{found.major}.{found.minor}"
+        return f"{found.name} has compute capability {capability}, and Triton needs 7.0 or later"
+    return None if find_spec("triton") else "Triton is not installed"
 
 
 @dataclass(frozen=True)
@@ -22,11 +32,6 @@ class Card:
     @classmethod
     def of(cls, device: torch.device) -> Self:
         found: Any = torch.cuda.get_device_properties(device)
-        if (found.major, found.minor) < OLDEST:
-            raise OptionError(
-                f"{device} ({found.name}) has compute capability {found.major}.{found.minor}, and "
-                "the cuda back end needs 7.0 or later. Use backend='reference' or device='cpu'."
-            )
         return cls(
             found.name,
             (found.major, found.minor),

@@ -49,6 +49,12 @@ class Deferred:
             recipe.write(recipe.results[dtype])
         return recipe.results[dtype].as_strided(x.shape, x.stride(), x.storage_offset())
 
+    def write(self, x: Tensor, out: Tensor) -> None:
+        """Computes a whole placeholder into a tensor of the caller's."""
+        recipe = self.recipes[x.untyped_storage()]
+        assert x.shape == recipe.shape
+        recipe.write(out)
+
     def gated_writer(self, gate: Tensor, up: Tensor) -> Writer | None:
         """If these are the two halves of one result that can gate itself, how it does."""
         if not gate.is_meta or gate.untyped_storage() is not up.untyped_storage():

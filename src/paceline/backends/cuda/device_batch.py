@@ -17,9 +17,9 @@ MOST_SPLIT_ROWS = 256  # more rows keep the card busy with one job each
 
 # The array begins with these counts, each at a 16-byte boundary: Triton would compile a kernel
 # again for a pointer that is aligned otherwise.
-ROWS, OUTPUTS, JOBS, HEADER = 0, 2, 4, 6
-# Then come lines of one value a row: those of `Batch.row_fields`, and these.
-LENGTH, PARTS, OUTPUT, LINES = range(Batch.FIELDS, Batch.FIELDS + 4)
+ROWS, OUTPUTS, JOBS, SPANS, HEADER = range(0, 10, 2)
+# Then come lines of one value a row, output or span: those of `Batch.row_fields`, and these.
+LENGTH, PARTS, OUTPUT, SPAN_START, SPAN_ROWS, LINES = range(Batch.FIELDS, Batch.FIELDS + 6)
 
 
 class Bucket(NamedTuple):
@@ -55,7 +55,8 @@ def array_length(limits: Limits) -> int:
     largest = Bucket.holding(limits.rows, 0)
     jobs = max(SHARED_PARTS, largest.rows) + BRANCH_PARTS * largest.rows
     pages = 2 * limits.sequences * ((limits.tokens + MAX_TREE_NODES) // PAGE_SIZE + 1)
-    return largest.lists_start + jobs * len(Job._fields) + pages + limits.rows * MAX_TREE_NODES
+    paths = 2 * limits.rows * MAX_TREE_NODES
+    return largest.lists_start + jobs * len(Job._fields) + pages + paths
 
 
 def encode(batch: Batch, bucket: Bucket, array: NDArray[np.int64]) -> int:
@@ -66,12 +67,16 @@ def encode(batch: Batch, bucket: Bucket, array: NDArray[np.int64]) -> int:
     lines[: Batch.FIELDS, : batch.rows] = batch.row_fields
     lines[LENGTH, : batch.rows], lines[PARTS, : batch.rows] = plan.lengths, plan.parts
     lines[OUTPUT, : len(batch.outputs)] = batch.outputs
-    # On the device, a job's `table` and `path` count from the start of the lists.
+    spans = array[SPANS] = len(batch.spans)
+    lines[SPAN_START, :spans] = batch.starts[:-1]
+    lines[SPAN_ROWS, :spans] = [len(span.tokens) for span in batch.spans]
+    # On the device, a job's tables and paths count from the start of the lists.
     tables = len(plan.jobs) * len(Job._fields)
     paths = tables + len(batch.tables)
     lists = array[bucket.lists_start :]
     lists[:tables] = list(chain.from_iterable(plan.jobs))
-    for name, start in (("table", tables), ("window_table", tables), ("path", paths)):
+    starts = {"table": tables, "window_table": tables, "path": paths, "window_path": paths}
+    for name, start in starts.items():
         lists[Job._fields.index(name) : tables : len(Job._fields)] += start
     lists[tables:paths] = batch.tables
     lists[paths : paths + len(plan.paths)] = plan.paths
@@ -84,7 +89,7 @@ class DeviceBatch:
     def __init__(self, array: Tensor, bucket: Bucket) -> None:
         self.bucket = bucket
         self.row_count, self.output_count = array[ROWS:], array[OUTPUTS:]
-        self.job_count = array[JOBS:]
+        self.job_count, self.span_count = array[JOBS:], array[SPANS:]
         self.lines = array[HEADER : bucket.lists_start].view(LINES, bucket.rows)
         self.lists = array[bucket.lists_start :]
 

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paceline.backends.base import Graph, Norm
+from paceline.backends.base import DeltaRule, Fill, Graph, Norm
 from paceline.backends.batch import Batch
 from paceline.backends.cuda.deferred import Deferred
 from paceline.backends.cuda.device_batch import OUTPUT, DeviceBatch
-from paceline.backends.cuda.kernels import attention, matmul, rows
+from paceline.backends.cuda.kernels import attention, matmul, recurrence, rows
 from paceline.backends.cuda.kernels import cache as cache_kernels
 from paceline.backends.cuda.kernels import candidates as candidate_kernels
 from paceline.backends.cuda.kernels.launch import Launcher
@@ -33,8 +33,9 @@ class CudaOps:
         write = partial(rows.copy_rows, *self._over(tokens), table, index=tokens, scale=scale)
         return self.deferred.promise(len(tokens), table.shape[1], write)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        write = partial(rows.rms_norm, *self._over(x), self.real(x), norm)
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        residual = None if residual is None else self.real(residual)
+        write = partial(rows.rms_norm, *self._over(x), self.real(x), norm, residual)
         return self.deferred.promise(len(x), x.shape[1], write)
 
     def linear(
@@ -51,9 +52,19 @@ class CudaOps:
         return self.deferred.promise(len(x), weight.shape[0], write, write_gated)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        write = self.deferred.gated_writer(gate, up)
-        write = write or partial(rows.swiglu, *self._over(gate), self.real(gate), self.real(up))
-        return self.deferred.promise(len(gate), gate.shape[1], write)
+        if write := self.deferred.gated_writer(gate, up):
+            return self.deferred.promise(len(gate), gate.shape[1], write)
+        return self._gated(gate, up, silu=True)
+
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self._gated(gate, x, silu=False)
+
+    def unzip(self, x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        def from_column(start: int) -> Tensor:
+            write = partial(rows.copy_rows, *self._over(x), self.real(x)[:, start:], run=width)
+            return self.deferred.promise(len(x), x.shape[1] // 2, write)
+
+        return from_column(0), from_column(width)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         sources, widths = [self.real(part) for part in parts], [part.shape[1] for part in parts]
@@ -105,6 +116,18 @@ class CudaOps:
         write = partial(attention.merge_parts, self.launch, self.batch, partials)
         return self.deferred.promise(len(queries), queries.shape[1], write)
 
+    def causal_conv(self, x: Tensor, kernel: Tensor, history: Tensor) -> Tensor:
+        return recurrence.causal_conv(self.launch, self.batch, self.real(x), kernel, history)
+
+    def delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, memory: Tensor) -> Tensor:
+        x, gates = self.real(x), self.real(gates)
+        return recurrence.delta_rule(self.launch, self.batch, x, gates, rule, memory)
+
+    def record(self, parts: Sequence[Tensor], table: Tensor) -> None:
+        masks, widths = self.batch.lines[Batch.MASK], [part.shape[1] for part in parts]
+        for part, columns in zip(parts, table.split_with_sizes(widths, dim=1), strict=True):
+            rows.copy_rows(*self._over(part), self.real(part), columns, masks=masks)
+
     def dynamic_conv(
         self, x: Tensor, base: Tensor, dynamic: Tensor, residual: Tensor | None = None
     ) -> Tensor:
@@ -151,6 +174,17 @@ class CudaOps:
             candidates,
             candidate_table,
         )
+
+    def exchange(self, x: Tensor, width: int, fill: Fill) -> Tensor:
+        x = self.real(x)
+        out = x.new_empty((len(x), width))
+        if not self.launch.compile_only:
+            fill(x, out)
+        return out
+
+    def _gated(self, gate: Tensor, x: Tensor, silu: bool) -> Tensor:
+        write = partial(rows.apply_gate, *self._over(x), self.real(gate), self.real(x), silu)
+        return self.deferred.promise(len(x), x.shape[1], write)
 
     def _over(self, x: Tensor) -> tuple[Launcher, Tensor]:
         """The first arguments of a kernel that runs over the rows of `x`."""

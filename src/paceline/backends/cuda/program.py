@@ -1,92 +1,109 @@
-"""Runs a graph of operations: launch by launch, or by replaying a CUDA graph for each bucket."""
+"""Runs one pass, or a whole round. Only the buckets choose the launches: the rest is data."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
-import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline import machine
-from paceline.backends.base import Graph, Limits
+from paceline.backends.base import Graph, Limits, Ops
 from paceline.backends.batch import Batch
-from paceline.backends.cuda.card import Card
 from paceline.backends.cuda.device_batch import Bucket, DeviceBatch, array_length, encode
+from paceline.backends.cuda.kernels import sampling
 from paceline.backends.cuda.kernels.launch import Launcher
 from paceline.backends.cuda.kernels.matmul import MAX_SHARED_TILES
 from paceline.backends.cuda.ops import CudaOps
+from paceline.backends.cuda.runners import Launching
+from paceline.backends.rounds import Guessing, LatticeDraft, Outcome, Rule
 
 
-class LaunchingProgram:
-    """Launches each kernel from Python. This is all that Triton's interpreter can do."""
+class Upload:
+    """An array that the host fills, and that kernels always find in the same place."""
 
-    def __init__(self, graph: Graph, limits: Limits, card: Card, device: torch.device) -> None:
-        self.graph, self.card, self.device = graph, card, device
-        length, pinned = array_length(limits), device.type == "cuda"
-        self.staged = torch.zeros(length, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        self.uploaded = torch.zeros_like(self.staged, device=device)
+    def __init__(self, length: int, dtype: torch.dtype, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        self.staged = torch.zeros(length, dtype=dtype, device="cpu", pin_memory=on_gpu)
+        self.array = torch.zeros(length, dtype=dtype, device=device)
+        self.done = torch.cuda.Event() if on_gpu else None
+
+    def send(self, fill: Callable[[NDArray[Any]], int]) -> None:
+        """`fill` returns how much it has written."""
+        if self.done is not None:
+            self.done.synchronize()  # the last contents may still be waiting in `staged`
+        length = fill(self.staged.numpy())
+        self.array[:length].copy_(self.staged[:length], non_blocking=True)
+        if self.done is not None:
+            self.done.record(torch.cuda.current_stream(self.array.device))
+
+
+class Pass:
+    """Where one model's batch lies on the device."""
+
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        self.upload = Upload(array_length(limits), torch.int64, device)
         self.arrivals = torch.zeros(MAX_SHARED_TILES, dtype=torch.int32, device=device)
 
-    def __call__(self, batch: Batch) -> Sequence[Tensor]:
+    def send(self, batch: Batch) -> Bucket:
         bucket = Bucket.holding(batch.rows, len(batch.outputs))
-        self._upload(batch, bucket)
+        self.upload.send(partial(encode, batch, bucket))
+        return bucket
+
+    def ops(self, launch: Launcher, bucket: Bucket) -> CudaOps:
+        return CudaOps(launch, DeviceBatch(self.upload.array, bucket), self.arrivals)
+
+
+class PassProgram:
+    def __init__(self, graph: Graph, limits: Limits, runner: Launching) -> None:
+        self.graph, self.runner, self.only = graph, runner, Pass(limits, runner.device)
+
+    def __call__(self, batch: Batch) -> Sequence[Tensor]:
+        bucket = self.only.send(batch)
         counts = {bucket.rows: batch.rows, bucket.outputs: len(batch.outputs)}
-        return [result[: counts[result.shape[0]]] for result in self._run(bucket)]
-
-    def compile_kernels(self, bucket: Bucket) -> None:
-        """Compiles those that the bucket needs and Triton has not cached, on every core."""
-        with ThreadPoolExecutor(machine.available_cores()) as pool, triton.AsyncCompileMode(pool):
-            self._launch(bucket, compile_only=True)
-
-    def _upload(self, batch: Batch, bucket: Bucket) -> None:
-        length = encode(batch, bucket, self.staged.numpy())
-        self.uploaded[:length].copy_(self.staged[:length], non_blocking=True)
-
-    def _run(self, bucket: Bucket) -> list[Tensor]:
-        return self._launch(bucket)
+        results = self.runner.run(bucket, partial(self.work, bucket))
+        return [result[: counts[result.shape[0]]] for result in results]
 
     @torch.no_grad()
-    def _launch(self, bucket: Bucket, compile_only: bool = False) -> list[Tensor]:
-        batch = DeviceBatch(self.uploaded, bucket)
-        return CudaOps(Launcher(self.card, compile_only), batch, self.arrivals).run(self.graph)
+    def work(self, bucket: Bucket, launch: Launcher) -> list[Tensor]:
+        return self.only.ops(launch, bucket).run(self.graph)
 
 
-class ReplayingProgram(LaunchingProgram):
-    """Captures a bucket's launches when it first comes up. The context's length is only data."""
+class WholeRound:
+    """A `RoundProgram`: uploads, one graph, and one small copy back."""
 
-    def __init__(self, graph: Graph, limits: Limits, card: Card, device: torch.device) -> None:
-        super().__init__(graph, limits, card, device)
-        self.captured: dict[Bucket, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
-        # Results last only until the next run, so all the buckets can share their memory.
-        self.pool = torch.cuda.graph_pool_handle()
-        self.capture_stream = torch.cuda.Stream(device)
-        self.upload_done = torch.cuda.Event()
+    def __init__(
+        self,
+        logits: Callable[[Ops], Tensor],
+        draft: LatticeDraft | None,
+        limits: Limits,
+        runner: Launching,
+    ) -> None:
+        self.logits, self.draft, self.runner = logits, draft, runner
+        self.drafting, self.verifying = Pass(limits, runner.device), Pass(limits, runner.device)
+        self.rules = Upload(limits.rows * sampling.FIELDS.value, torch.float64, runner.device)
+        # A graph keeps its results for good, and logits are large, so graphs share theirs.
+        self.logits_by_height: dict[int, Tensor] = {}
 
-    def __call__(self, batch: Batch) -> Sequence[Tensor]:
-        with torch.cuda.device(self.device):  # Triton launches on the current one
-            return super().__call__(batch)
+    def __call__(self, batch: Batch, rules: Sequence[Rule], guessing: Guessing | None) -> Outcome:
+        buckets = guessing and self.drafting.send(guessing.blocks), self.verifying.send(batch)
+        self.rules.send(partial(sampling.encode_rules, rules, guessing))
+        logits, results = self.runner.run(buckets, partial(self.work, *buckets))
+        pairs = results[: len(rules)].tolist()
+        return Outcome(logits[: len(rules)], [pair[0] for pair in pairs], [p[1] for p in pairs])
 
-    def _upload(self, batch: Batch, bucket: Bucket) -> None:
-        self.upload_done.synchronize()  # the last batch may still be waiting in `staged`
-        super()._upload(batch, bucket)
-        self.upload_done.record()
-
-    def _run(self, bucket: Bucket) -> list[Tensor]:
-        if bucket not in self.captured:
-            self.captured[bucket] = self._capture(bucket)
-        recording, results = self.captured[bucket]
-        recording.replay()
-        return results
-
-    def _capture(self, bucket: Bucket) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
-        self.compile_kernels(bucket)
-        torch.cuda.empty_cache()  # a capture can neither use nor free what that pass left
-        recording = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self.capture_stream):
-            # Other threads may use the device meanwhile, and Triton loads kernels as it goes.
-            recording.capture_begin(self.pool, capture_error_mode="relaxed")
-            try:
-                results = self._launch(bucket)
-            finally:
-                recording.capture_end()
-        return recording, results
+    @torch.no_grad()
+    def work(self, blocks: Bucket | None, bucket: Bucket, launch: Launcher) -> list[Tensor]:
+        ops, rules = self.verifying.ops(launch, bucket), self.rules.array
+        results = rules.new_empty((bucket.outputs, 2), dtype=torch.int64)  # chosen, guessed
+        if blocks:
+            assert self.draft is not None
+            lattice = self.drafting.ops(launch, blocks).run(self.draft.graph)
+            sampling.guess(launch, ops.batch, rules, lattice, self.draft.head_tokens, results)
+        promised = self.logits(ops)
+        if bucket.outputs not in self.logits_by_height:
+            self.logits_by_height[bucket.outputs] = torch.empty_like(promised, device=rules.device)
+        logits = self.logits_by_height[bucket.outputs]
+        ops.deferred.write(promised, logits)
+        sampling.choose(launch, ops.batch.output_count, rules, logits, results)
+        return [logits, results]

@@ -1,6 +1,6 @@
-"""How a matmul is cut into programs.
+"""How matmuls and attention are cut into programs.
 
-Only `split_count` changes the order of a sum, so it alone may not depend on the number of rows.
+`split_count` and `attention_tile` change the order of a sum, so they may not depend on the rows.
 """
 
 from typing import NamedTuple
@@ -24,6 +24,18 @@ class Tile(NamedTuple):
     stages: int
     weight_first: bool = True
     prefetch: int = 0  # bytes of each weight row to ask for while the kernel before still runs
+
+
+class AttentionTile(NamedTuple):
+    heads: int  # at most, of those that share their keys
+    keys: int
+    stages: int
+
+
+def attention_tile(head_dim: int, card: Card) -> AttentionTile:
+    if not card.has_matrix_units or head_dim > 256:
+        return AttentionTile(1, 16, 3)
+    return AttentionTile(4, 64, 3) if head_dim <= 128 else AttentionTile(2, 32, 3)
 
 
 def split_count(matrix: DeviceMatrix) -> int:

@@ -24,12 +24,12 @@ from paceline.backends.cuda.kernels.launch import (
     await_row,
     prefetch,
 )
+from paceline.backends.cuda.tiles import attention_tile
 
 SPLIT_KEYS = tl.constexpr(attention_plan.SPLIT_KEYS)
 JOB_ROWS = tl.constexpr(attention_plan.JOB_ROWS)
 JOB_FIELDS = tl.constexpr(len(attention_plan.Job._fields))
-TILE_KEYS = 64
-STAGES = 3  # of the pipeline that loads them
+LAST_POSITION = tl.constexpr(2**31 - 1)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them subtract to zero
 PARTS_AT_ONCE = tl.constexpr(8)  # loads in flight while merging
 MERGED_HEADS = tl.constexpr(4)  # by one program
@@ -57,9 +57,8 @@ def attend_in_parts(
     group, block = heads // key_heads, max(next_power_of_2(head_dim), 16)
     shape = len(queries), batch.bucket.parts, heads
     partials = Partials(queries.new_empty((*shape, head_dim)), queries.new_empty((*shape, 2)))
-    # The tile orders the sums, so it depends on the card and the model alone.
-    roomy = launch.card.has_matrix_units and block <= 128
-    tile_heads, tile_keys = (min(next_power_of_2(group), 4), TILE_KEYS) if roomy else (1, 16)
+    tile = attention_tile(block, launch.card)
+    tile_heads = min(next_power_of_2(group), tile.heads)
     head_programs = key_heads * cdiv(group, tile_heads)
     lanes = max(2 * launch.card.processors // head_programs, len(queries) // JOB_ROWS.value, 1)
     launch(
@@ -82,11 +81,12 @@ def attend_in_parts(
         scale=math.log2(math.e) / math.sqrt(head_dim),
         heads=heads,
         group=group,
+        rotated=rotary.shape[1],
         head_dim=head_dim,
         block=block,
         tile_heads=tile_heads,
-        tile_keys=tile_keys,
-        num_stages=STAGES,
+        tile_keys=tile.keys,
+        num_stages=tile.stages,
     )
     return partials
 
@@ -148,6 +148,7 @@ def _attend(
     scale: tl.constexpr,
     heads: tl.constexpr,
     group: tl.constexpr,
+    rotated: tl.constexpr,
     head_dim: tl.constexpr,
     block: tl.constexpr,
     tile_heads: tl.constexpr,
@@ -166,8 +167,9 @@ def _attend(
         row = tl.load(job) + lines // tile_heads
         is_live = (lines // tile_heads < tl.load(job + 1)) & (member < group)
         begin, end = tl.load(job + 2).to(tl.int32), tl.load(job + 3).to(tl.int32)
-        part, table = tl.load(job + 4), tl.load(job + (5 if window is None else 6)).to(tl.int32)
-        straight, path = tl.load(job + 7).to(tl.int32), tl.load(job + 8).to(tl.int32)
+        part, straight = tl.load(job + 4), tl.load(job + 5).to(tl.int32)
+        kind = job + (6 if window is None else 8)
+        table, path = tl.load(kind).to(tl.int32), tl.load(kind + 1).to(tl.int32)
         # Each line sees the keys from `lowest` up to `limit`.
         position = tl.load(positions + row, is_live, 0).to(tl.int32)
         limit = tl.minimum(tl.load(lengths + row, is_live, 0).to(tl.int32), end)
@@ -176,7 +178,7 @@ def _attend(
         if window is not None:
             lowest, limit = position - window + 1, tl.minimum(limit, position + window)
             # Pages behind the window may have been given away, and must not be read.
-            begin = tl.maximum(begin, tl.load(positions + tl.load(job)).to(tl.int32) - window + 1)
+            begin = tl.maximum(begin, tl.min(tl.where(is_live, lowest, LAST_POSITION)))
         if overlap:  # the first split's keys and values can be on their way meanwhile
             early = tl.minimum(begin + tl.arange(0, SPLIT_KEYS), end - 1)
             early_slots = _find_slots(early, early >= begin, lists, table, straight, path)
@@ -186,8 +188,10 @@ def _attend(
                 prefetch(early_keys + PAGE_SIZE * head_dim + line)
         await_inputs(overlap)
         starts = (queries + row * queries_stride + head * head_dim)[:, None]
-        angles = (rotary + row * head_dim)[:, None]
-        query = load_rotated(starts, angles, is_live[:, None], norm_weight, eps, head_dim, block)
+        angles = (rotary + row * rotated)[:, None]
+        query = load_rotated(
+            starts, angles, is_live[:, None], norm_weight, eps, rotated, head_dim, block
+        )
         query = query.to(cache.dtype.element_ty)
 
         merged_peak, merged_total, merged_values = _no_keys(height, block)

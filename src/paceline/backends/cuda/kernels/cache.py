@@ -29,14 +29,15 @@ def load_rotated(
     wanted: tl.tensor,
     norm_weight: tl.tensor,
     eps: tl.tensor,
+    rotated: tl.constexpr,
     head_dim: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tensor:
     """[n, block]: the heads that start at `heads` [n, 1], normalized and then rotated."""
-    half: tl.constexpr = head_dim // 2
+    half: tl.constexpr = rotated // 2
     dims = tl.arange(0, block)[None, :]
-    # Rotation pairs each dimension with the one half a head away.
-    partners, inside = (dims + half) % head_dim, dims < head_dim
+    # Each of the first `rotated` dimensions is paired with the one half as many away.
+    partners, inside = (dims + half) % rotated, dims < head_dim
     wanted &= inside
     own, other = tl.load(heads + dims, wanted, 0), tl.load(heads + partners, wanted, 0)
     if norm_weight is not None:
@@ -45,7 +46,7 @@ def load_rotated(
         other *= scale * tl.load(norm_weight + partners, inside, 0)
     cos = tl.load(angles + dims % half, wanted, 0)
     sin = tl.load(angles + half + dims % half, wanted, 0)
-    return own * cos + tl.where(dims < half, -other, other) * sin
+    return tl.where(dims < rotated, own * cos + tl.where(dims < half, -other, other) * sin, own)
 
 
 def write_cache(
@@ -61,7 +62,7 @@ def write_cache(
     heads, head_dim = cache.shape[1], cache.shape[-1]
     tensors = slots, keys, values, rotary, cache, *(norm or (None, 0.0))
     strides = keys.stride(0), values.stride(0), cache.stride(0)
-    sizes = heads, next_power_of_2(heads), head_dim, next_power_of_2(head_dim)
+    sizes = heads, next_power_of_2(heads), rotary.shape[1], head_dim, next_power_of_2(head_dim)
     launch(_write_cache, (len(keys),), live, *tensors, *strides, *sizes)
 
 
@@ -80,6 +81,7 @@ def _write_cache(
     page_stride: tl.tensor,
     heads: tl.constexpr,
     heads_block: tl.constexpr,
+    rotated: tl.constexpr,
     head_dim: tl.constexpr,
     block: tl.constexpr,
     overlap: tl.constexpr,
@@ -91,8 +93,8 @@ def _write_cache(
     head, dims = tl.arange(0, heads_block)[:, None], tl.arange(0, block)[None, :]
     inside = (head < heads) & (dims < head_dim)
     value = tl.load(values + row * values_stride + head * head_dim + dims, inside, 0)
-    starts, angles = keys + row * keys_stride + head * head_dim, rotary + row * head_dim + head * 0
-    key = load_rotated(starts, angles, head < heads, norm_weight, eps, head_dim, block)
+    starts, angles = keys + row * keys_stride + head * head_dim, rotary + row * rotated + head * 0
+    key = load_rotated(starts, angles, head < heads, norm_weight, eps, rotated, head_dim, block)
     places = cache + key_offset(slot, head, page_stride, head_dim) + dims
     tl.store(places, key, inside)
     tl.store(places + PAGE_SIZE * head_dim, value, inside)

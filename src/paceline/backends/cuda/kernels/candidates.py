@@ -39,7 +39,22 @@ def _flip_negatives(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _take_best(ranks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def to_ranks(values: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0 equals 0
+    bits = tl.where(values != values, MAGNITUDE, bits)  # noqa: PLR0124, RUF100 (NaN comes first)
+    ranks = _flip_negatives(bits).to(tl.int64) << 32 | (MAGNITUDE - columns)
+    return tl.where(columns < width, ranks, LOWEST_RANK)
+
+
+@triton.jit
+def from_ranks(ranks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The values, and their int32 columns."""
+    bits = _flip_negatives((ranks >> 32).to(tl.int32))
+    return bits.to(tl.float32, bitcast=True), (~ranks & MAGNITUDE).to(tl.int32)
+
+
+@triton.jit
+def take_best(ranks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     best = tl.max(ranks)
     return best, tl.where(ranks == best, LOWEST_RANK, ranks)
 
@@ -59,14 +74,10 @@ def _rank_chunks(
     if is_padding:
         return
     columns = tl.program_id(1) * chunk + tl.arange(0, chunk)
-    values = tl.load(x + row * x_stride + columns, columns < width, 0)
-    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0 equals 0
-    bits = tl.where(values != values, MAGNITUDE, bits)  # noqa: PLR0124, RUF100 (NaN comes first)
-    ranks = _flip_negatives(bits).to(tl.int64) << 32 | (MAGNITUDE - columns)
-    ranks = tl.where(columns < width, ranks, LOWEST_RANK)
+    ranks = to_ranks(tl.load(x + row * x_stride + columns, columns < width, 0), columns, width)
     out += (row * tl.num_programs(1) + tl.program_id(1)) * k
     for place in range(k):
-        best, ranks = _take_best(ranks)
+        best, ranks = take_best(ranks)
         tl.store(out + place, best)
 
 
@@ -91,13 +102,12 @@ def _pick_best(
     ranks = tl.load(survivors + row * count + index, index < count, LOWEST_RANK)
     chosen = tl.zeros((k_block,), tl.int64)
     for place in range(k):
-        best, ranks = _take_best(ranks)
+        best, ranks = take_best(ranks)
         chosen = tl.where(places == place, best, chosen)
-    found = MAGNITUDE - (chosen & MAGNITUDE)
+    best_values, found = from_ranks(chosen)
     if ids is not None:
         found = tl.load(ids + row * ids_stride + found, places < k, 0)
-    bits = _flip_negatives((chosen >> 32).to(tl.int32))
-    tl.store(values + row * k + places, bits.to(tl.float32, bitcast=True), places < k)
+    tl.store(values + row * k + places, best_values, places < k)
     tl.store(columns + row * k + places, found, places < k)
 
 

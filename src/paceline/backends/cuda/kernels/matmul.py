@@ -14,13 +14,9 @@ from torch import Tensor
 from paceline.backends.cuda import matrices
 from paceline.backends.cuda.kernels.launch import LINE_BYTES, Launcher, await_inputs, prefetch
 from paceline.backends.cuda.kernels.rows import silu_times
+from paceline.backends.cuda.kernels.unpack import RUN_WORDS, SHRINK, unpack_floats, unpack_integers
 from paceline.backends.cuda.tiles import choose_tile, split_count
-from paceline.checkpoint import formats
 
-BLOCK = tl.constexpr(formats.BLOCK)
-RUN_WORDS = tl.constexpr(matrices.RUN_WORDS)
-# Codes unpack to weights this many times too small, so that their factors fit in float32.
-SHRINK = tl.constexpr(2.0**40)
 # With more tiles than this the card is busy anyway, and each program adds up its own splits.
 MAX_SHARED_TILES = 256
 
@@ -76,6 +72,8 @@ def multiply(
         inputs=inputs,
         splits=splits,
         code_bits=matrix.code_bits,
+        float_codes=matrix.float_codes,
+        block=matrix.block,
         gated=gated,
         overflows=matrix.overflows,
         tile_rows=tile.rows,
@@ -102,37 +100,6 @@ def _load_columns(
 
 
 @triton.jit
-def _dequantize(words: tl.tensor, scales: tl.tensor, bits: tl.constexpr) -> tl.tensor:
-    """Weights / SHRINK, [outputs, inputs], from their codes' words and their blocks' scales.
-
-    Triton keeps all this in the matrix instruction's own registers only if nothing but loads and
-    constants feed it, so there is no `arange` here.
-    """
-    height: tl.constexpr = scales.shape[0]
-    blocks: tl.constexpr = scales.shape[1]
-    runs = words.reshape(height, words.shape[1] // RUN_WORDS, RUN_WORDS)
-    halves = tl.join(runs, runs >> 16).permute(0, 1, 3, 2)
-    # Converting an integer is slow, but its bits, read as a float, are the integer * 2 ** -149.
-    # So each code is only masked where it lies, and its factor makes up for that place.
-    scales = scales.to(tl.float32)
-    factors = scales * (2.0**149 / SHRINK)
-    if bits == 4:
-        pairs = tl.join(halves & 0xFF, halves & 0xFF00).permute(0, 1, 2, 4, 3)
-        low, high = pairs & 0x0F0F, pairs & 0xF0F0
-        even, odd = factors.reshape(height, blocks // 2, 2).split()
-        factors = tl.join(even, odd * 2.0**-8).reshape(height, blocks)
-    else:
-        low, high = halves & 0xFF, halves & 0xFF00
-    low = low.reshape(height, blocks, RUN_WORDS).to(tl.float32, bitcast=True)
-    high = high.reshape(height, blocks, RUN_WORDS).to(tl.float32, bitcast=True)
-    zeros = scales[:, :, None] * (-(1 << bits - 1) / SHRINK)
-    low = tl.fma(low, factors[:, :, None], zeros)
-    high = tl.fma(high, factors[:, :, None] * 2.0**-bits, zeros)
-    weights = tl.join(low, high).reshape(height, blocks, 4, 4, 2).permute(0, 1, 3, 2, 4)
-    return weights.reshape(height, blocks * BLOCK)
-
-
-@triton.jit
 def _sum_split(
     x_rows: tl.tensor,
     is_live: tl.tensor,
@@ -141,6 +108,8 @@ def _sum_split(
     split: tl.tensor,
     length: tl.constexpr,
     code_bits: tl.constexpr,
+    float_codes: tl.constexpr,
+    block: tl.constexpr,
     tile_inputs: tl.constexpr,
     weight_first: tl.constexpr,
 ) -> tl.tensor:
@@ -158,14 +127,18 @@ def _sum_split(
         if code_bits:
             fields: tl.constexpr = 32 // code_bits
             tile_words: tl.constexpr = tile_inputs // fields
-            tile_blocks: tl.constexpr = tile_inputs // BLOCK
             first_word = split * (length // fields) + step * tile_words
             last_word = tl.cdiv(stop, fields * RUN_WORDS) * RUN_WORDS
             words = _load_columns(weight_rows, first_word, last_word, tile_words, ragged)
-            first_block = split * (length // BLOCK) + step * tile_blocks
-            scales = _load_columns(scale_rows, first_block, stop // BLOCK, tile_blocks, ragged)
-            weights = _dequantize(words, scales, code_bits)
-            weights = (weights if x.dtype == tl.bfloat16 else weights * SHRINK).to(x.dtype)
+            if block:
+                count: tl.constexpr = tile_inputs // block
+                first_block = split * (length // block) + step * count
+                scales = _load_columns(scale_rows, first_block, tl.cdiv(stop, block), count, ragged)
+            if float_codes:
+                weights = unpack_floats(words, scales if block else None, code_bits).to(x.dtype)
+            else:
+                weights = unpack_integers(words, scales, code_bits)
+                weights = (weights if x.dtype == tl.bfloat16 else weights * SHRINK).to(x.dtype)
         else:
             weights = _load_columns(weight_rows, first, stop, tile_inputs, ragged)
         if weight_first:
@@ -174,7 +147,7 @@ def _sum_split(
             total = tl.dot(x, weights.T, total, input_precision="ieee")
     if weight_first:
         total = total.T
-    if code_bits and x_rows.dtype.element_ty == tl.bfloat16:
+    if code_bits and not float_codes and x_rows.dtype.element_ty == tl.bfloat16:
         total *= SHRINK  # BF16 has the range to put this off until now
     return total
 
@@ -238,6 +211,8 @@ def _multiply(
     inputs: tl.constexpr,
     splits: tl.constexpr,
     code_bits: tl.constexpr,
+    float_codes: tl.constexpr,
+    block: tl.constexpr,
     gated: tl.constexpr,
     overflows: tl.constexpr,
     tile_rows: tl.constexpr,
@@ -254,7 +229,7 @@ def _multiply(
     sources = columns // 2 + columns % 2 * width if gated else columns
     sources = tl.minimum(sources, outputs - 1).to(tl.int64)
     weight_rows = weight + sources * weight_stride
-    scale_rows = block_scales + sources * (inputs // BLOCK) if code_bits else weight_rows
+    scale_rows = block_scales + sources * ((inputs + block - 1) // block) if block else weight_rows
     if prefetch_bytes:
         split_bytes: tl.constexpr = length * code_bits // 8 if code_bits else length * 2
         lines = tl.minimum(tl.arange(0, prefetch_bytes // LINE_BYTES) * LINE_BYTES, split_bytes - 1)
@@ -269,9 +244,13 @@ def _multiply(
     if partials is None and splits > 1:
         total = tl.zeros((tile_rows, tile_outputs), tl.float32)
         for each in range(splits):
-            total += _sum_split(*operands, each, length, code_bits, tile_inputs, weight_first)
+            total += _sum_split(
+                *operands, each, length, code_bits, float_codes, block, tile_inputs, weight_first
+            )
     else:
-        total = _sum_split(*operands, split, length, code_bits, tile_inputs, weight_first)
+        total = _sum_split(
+            *operands, split, length, code_bits, float_codes, block, tile_inputs, weight_first
+        )
     if partials is not None:
         total, is_last = _share_splits(total, partials, arrivals, splits)
         is_live &= is_last

@@ -16,7 +16,7 @@ COLUMNS = tl.constexpr(1024)  # for one program, where a row needs no reduction
 FP16_EXPONENT = tl.constexpr(matrices.FP16_EXPONENT)
 
 
-def _column_grid(out: Tensor) -> tuple[int, int]:
+def column_grid(out: Tensor) -> tuple[int, int]:
     return len(out), cdiv(out.shape[1], COLUMNS.value)
 
 
@@ -27,7 +27,7 @@ def _whole_row(width: int) -> dict[str, int]:
 
 
 @triton.jit
-def _own_columns(width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def own_columns(width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     return columns, columns < width
 
@@ -39,10 +39,16 @@ def copy_rows(
     out: Tensor,
     index: Tensor | None = None,
     scale: float = 1.0,
+    run: int = 0,
+    masks: Tensor | None = None,
 ) -> None:
-    """out[i] = x[index[i]] * scale."""
+    """out[i] = x[index[i]] * scale.
+
+    With `run`, only every other run of that many columns. With `masks`, only uncertain rows.
+    """
     sizes = x.stride(0), out.stride(0), out.shape[1]
-    launch(_copy_rows, _column_grid(out), live, x, index, out, *sizes, float(scale))
+    grid = len(out if masks is None else masks), column_grid(out)[1]
+    launch(_copy_rows, grid, live, x, index, masks, out, *sizes, float(scale), run)
 
 
 @triton.jit
@@ -50,25 +56,33 @@ def _copy_rows(
     live: tl.tensor,
     x: tl.tensor,
     index: tl.tensor,
+    masks: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    run: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
     row, is_padding = await_row(live, overlap)
     if is_padding:
         return
-    columns, inside = _own_columns(width)
+    columns, inside = own_columns(width)
+    if masks is not None:
+        inside &= tl.load(masks + row) > 1
     source = row if index is None else tl.load(index + row)
-    values = tl.load(x + source * x_stride + columns, inside, 0).to(tl.float32)
+    taken = columns + columns // run * run if run else columns
+    values = tl.load(x + source * x_stride + taken, inside, 0).to(tl.float32)
     tl.store(out + row * out_stride + columns, values * scale, inside)
 
 
-def rms_norm(launch: Launcher, live: Tensor, x: Tensor, norm: Norm, out: Tensor) -> None:
-    options = _whole_row(x.shape[1])
-    launch(_rms_norm, (len(x),), live, x, norm.weight, out, x.stride(0), norm.eps, **options)
+def rms_norm(
+    launch: Launcher, live: Tensor, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor
+) -> None:
+    width, strides = len(norm.weight), (x.stride(0), 0 if residual is None else residual.stride(0))
+    grid, tensors = (len(x), x.shape[1] // width), (x, norm.weight, residual, out)
+    launch(_rms_norm, grid, live, *tensors, *strides, norm.eps, **_whole_row(width))
 
 
 @triton.jit
@@ -76,22 +90,26 @@ def _rms_norm(
     live: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
+    residual_stride: tl.tensor,
     eps: tl.tensor,
     width: tl.constexpr,
     block: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, block)
-    inside = columns < width
-    weights = tl.load(weight + columns, inside, 0)
+    inside = tl.arange(0, block) < width
+    weights = tl.load(weight + tl.arange(0, block), inside, 0)
     row, is_padding = await_row(live, overlap)
     if is_padding:
         return
+    columns = tl.program_id(1) * width + tl.arange(0, block)
     values = tl.load(x + row * x_stride + columns, inside, 0)
-    scale = tl.rsqrt(tl.sum(values * values) / width + eps)
-    tl.store(out + row * width + columns, values * scale * weights, inside)
+    values = values * tl.rsqrt(tl.sum(values * values) / width + eps) * weights
+    if residual is not None:
+        values += tl.load(residual + row * residual_stride + columns, inside, 0)
+    tl.store(out + row * tl.num_programs(1) * width + columns, values, inside)
 
 
 def scale_into_fp16(launch: Launcher, live: Tensor, x: Tensor, out: Tensor, scales: Tensor) -> None:
@@ -128,13 +146,16 @@ def silu_times(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate / (1 + tl.exp(-gate)) * up
 
 
-def swiglu(launch: Launcher, live: Tensor, gate: Tensor, up: Tensor, out: Tensor) -> None:
+def apply_gate(
+    launch: Launcher, live: Tensor, gate: Tensor, up: Tensor, silu: bool, out: Tensor
+) -> None:
+    """`up` times the SiLU of `gate`, or else its sigmoid."""
     sizes = gate.stride(0), up.stride(0), out.shape[1]
-    launch(_swiglu, _column_grid(out), live, gate, up, out, *sizes)
+    launch(_apply_gate, column_grid(out), live, gate, up, out, *sizes, silu)
 
 
 @triton.jit
-def _swiglu(
+def _apply_gate(
     live: tl.tensor,
     gate: tl.tensor,
     up: tl.tensor,
@@ -142,15 +163,17 @@ def _swiglu(
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     width: tl.tensor,
+    silu: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
     row, is_padding = await_row(live, overlap)
     if is_padding:
         return
-    columns, inside = _own_columns(width)
+    columns, inside = own_columns(width)
     gates = tl.load(gate + row * gate_stride + columns, inside, 0)
     ups = tl.load(up + row * up_stride + columns, inside, 0)
-    tl.store(out + row * width + columns, silu_times(gates, ups), inside)
+    gated = silu_times(gates, ups) if silu else ups / (1 + tl.exp(-gates))
+    tl.store(out + row * width + columns, gated, inside)
 
 
 def rotary(
@@ -193,7 +216,7 @@ def dynamic_conv(
     tensors = offsets, x, base, dynamic, residual, out
     strides = x.stride(0), dynamic.stride(0), 0 if residual is None else residual.stride(0)
     groups = dynamic.shape[1] // lags
-    launch(_dynamic_conv, _column_grid(out), live, *tensors, *strides, width, lags, groups)
+    launch(_dynamic_conv, column_grid(out), live, *tensors, *strides, width, lags, groups)
 
 
 @triton.jit
@@ -217,7 +240,7 @@ def _dynamic_conv(
     row, is_padding = await_row(live, overlap)
     if is_padding:
         return
-    columns, inside = _own_columns(width)
+    columns, inside = own_columns(width)
     own_groups = dynamic + row * dynamic_stride + columns // (width // groups)
     total = tl.zeros((COLUMNS,), tl.float32)
     for lag in tl.static_range(lags):
@@ -234,7 +257,7 @@ def soft_cap(
     launch: Launcher, live: Tensor, x: Tensor, multiplier: float, cap: float, out: Tensor
 ) -> None:
     sizes = x.stride(0), x.shape[1]
-    launch(_soft_cap, _column_grid(out), live, x, out, *sizes, multiplier / cap, float(cap))
+    launch(_soft_cap, column_grid(out), live, x, out, *sizes, multiplier / cap, float(cap))
 
 
 @triton.jit
@@ -251,7 +274,7 @@ def _soft_cap(
     row, is_padding = await_row(live, overlap)
     if is_padding:
         return
-    columns, inside = _own_columns(width)
+    columns, inside = own_columns(width)
     values = tl.load(x + row * x_stride + columns, inside, 0) * slope
     tanh = 1 - 2 / (tl.exp(2 * values) + 1)
     tl.store(out + row * width + columns, cap * tanh, inside)
