@@ -1,32 +1,36 @@
-"""Times the `cuda` back end on random weights of Qwen3-8B's shapes. Nothing is downloaded.
+"""Times the `cuda` back end on random weights of published shapes. Nothing is downloaded.
 
-Run it as `python benchmarks/gpu.py`. Times are by the host's clock, through
-the engine's whole step loop, for one greedy request.
+Run it as `python benchmarks/gpu.py`, on a card with 80 GB. Times are by the host's clock, through
+`LLM`, for one greedy request.
 """
 
 import argparse
 import gc
 import random
 import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import triton
-from gpu_engine import GUESSES, Contender, Reply, generate
-from gpu_models import TARGET
+from gpu_engine import Reply, generate, load_random, script_acceptance
+from gpu_models import GUESSES, PAIRS, Pair
 
-from paceline.backends.base import Backend
-from paceline.backends.selection import create_backend
+from paceline import LLM
 
-PREFILL, REPLY = 2048, 129
-ACCEPTED = 3  # guesses a round, so an acceptance length of 4
-
-
-def random_prompt(length: int) -> list[int]:
-    return random.Random(0).choices(range(TARGET["vocab_size"]), k=length)
+CASES = {
+    "8b": ("Qwen3-8B", False),
+    "27b": ("Qwen3.8-27B", False),
+    "27b-nvfp4": ("Qwen3.8-27B", True),
+}
+DRAFTINGS = {
+    f"Round of {GUESSES + 1} rows": {"num_speculative_tokens": GUESSES},
+    "Round under the planner": {"lookup": False},  # random weights may repeat themselves
+}
 
 
 def report(what: str, figure: str) -> None:
-    print(f"{what:<58}{figure}", flush=True)
+    print(f"  {what:<28}{figure}", flush=True)
 
 
 def copy_bandwidth() -> float:
@@ -43,80 +47,99 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / statistics.median(seconds)
 
 
-def time_plain(contender: Contender, name: str, prompt: list[int], bandwidth: float) -> Reply:
-    reply = generate(contender.plain, prompt, REPLY)
-    share = contender.weight_bytes / reply.round_seconds / bandwidth
-    report(
-        f"Plain step, {name}",
-        f"{reply.round_seconds * 1e3:.2f} ms, {reply.tokens_per_second:.0f} tokens/s, "
-        f"weights at {share:.1%} of the bandwidth",
-    )
-    return reply
+@dataclass
+class Bench:
+    device: torch.device
+    bandwidth: float  # bytes a second
+    context: int = 1024
+    prefill: int = 2048
+    reply: int = 129
+    accepted: int = 3  # guesses a round
+    repeats: int = 3
+    load: Callable[..., LLM] = LLM
 
+    def time_paceline(self, pair: Pair, nvfp4: bool) -> tuple[float, float]:
+        """Returns the seconds of a prefill, and the tokens a second with a fixed chain."""
+        prompt, speeds, baseline = self._prompt(self.context), [], None
+        longest = max(self.prefill, self.context) + self.reply
+        for name, config in DRAFTINGS.items():
+            llm = load_random(
+                self.load,
+                pair,
+                self.device,
+                nvfp4,
+                speculative_config=config,
+                max_model_len=longest,
+            )
+            plain, prefill = baseline = baseline or self._time_plain(llm.without_draft())
+            script_acceptance(llm, plain.tokens + [0] * GUESSES, self.accepted)
+            reply = generate(llm, prompt, self.reply, self.repeats)
+            assert reply.tokens == plain.tokens, "the draft changed the reply"
+            report(
+                name,
+                f"{reply.round_seconds * 1e3:.2f} ms, "
+                f"{reply.round_seconds / plain.round_seconds:.3f} plain steps (aim: 1.25); "
+                f"{reply.tokens_per_second:.0f} tokens/s at an acceptance length of "
+                f"{reply.acceptance_length:.2f}",
+            )
+            speeds.append(reply.tokens_per_second)
+            del llm
+            free_memory()
+        return prefill, speeds[0]
 
-def time_rounds(contender: Contender, prompt: list[int], plain: Reply) -> float:
-    """Returns the tokens a second with the BF16 draft, which is what `dflash` runs."""
-    speeds = {}
-    for quantization in (None, "q8_0", "q4_0"):
-        engine = contender.speculating(quantization, plain.tokens, ACCEPTED)
-        reply = generate(engine, prompt, REPLY)
-        assert reply.tokens == plain.tokens, "the draft changed the reply"
+    def time_peers(self, pair: Pair, prefill: float, speed: float) -> None:
+        from gpu_peers import Peers
+
+        peers = Peers(pair, self.device)
+        theirs = peers.prefill_seconds(self._prompt(self.prefill))
+        ratio = f"Paceline is {theirs / prefill:.2f}x as fast (aim: 0.8)"
+        report("Prefill, transformers", f"{theirs * 1e3:.1f} ms; {ratio}")
+        theirs = peers.tokens_per_second(self._prompt(self.context), self.reply, self.accepted)
+        ratio = f"Paceline is {speed / theirs:.2f}x as fast (aim: 3)"
+        report("The dflash package", f"{theirs:.0f} tokens/s; {ratio}")
+
+    def _time_plain(self, llm: LLM) -> tuple[Reply, float]:
+        reply = generate(llm, self._prompt(self.context), self.reply, self.repeats)
+        matrices = llm.loader.weights.matrices.values()
+        weight_bytes = sum(map(llm.loader.backend.matrix_bytes, matrices))
+        share = weight_bytes / reply.round_seconds / self.bandwidth
         report(
-            f"Round of {GUESSES + 1} rows, {quantization or 'BF16'} draft",
-            f"{reply.round_seconds * 1e3:.2f} ms, {reply.tokens_per_second:.0f} tokens/s, "
-            f"{reply.round_seconds / plain.round_seconds:.3f} plain steps",
+            f"Plain step, {llm.description.weight_format}",
+            f"{reply.round_seconds * 1e3:.2f} ms, {reply.tokens_per_second:.0f} tokens/s; "
+            f"weights at {share:.1%} of the bandwidth (aim, in BF16: 80%)",
         )
-        speeds[quantization] = reply.tokens_per_second
-    return speeds[None]
+        prefill = generate(llm, self._prompt(self.prefill), 1, self.repeats).prefill_seconds
+        report(f"Prefill of {self.prefill} tokens", f"{prefill * 1e3:.1f} ms")
+        return reply, prefill
+
+    def _prompt(self, length: int) -> list[int]:
+        return random.Random(0).choices(range(256), k=length)
 
 
-def time_prefill(contender: Contender, name: str) -> float:
-    seconds = generate(contender.plain, random_prompt(PREFILL), 1, repeats=5).prefill_seconds
-    report(f"Prefill of {PREFILL} tokens, {name}", f"{seconds * 1e3:.1f} ms")
-    return seconds
-
-
-def time_paceline(backend: Backend, prompt: list[int], bandwidth: float) -> tuple[float, float]:
-    """Returns the BF16 model's seconds for a prefill, and its tokens a second with a draft."""
-    for quantization in ("q4_0", "q8_0", None):
-        contender, name = Contender(backend, quantization), quantization or "BF16"
-        plain = time_plain(contender, name, prompt, bandwidth)
-        prefill = time_prefill(contender, name)
-    return prefill, time_rounds(contender, prompt, plain)
-
-
-def time_peers(device: torch.device, prompt: list[int], prefill: float, speed: float) -> None:
-    from gpu_peers import Peers
-
-    peers = Peers(device)
-    theirs = peers.prefill_seconds(random_prompt(PREFILL))
-    report(
-        f"Prefill of {PREFILL} tokens, transformers",
-        f"{theirs * 1e3:.1f} ms; Paceline is {theirs / prefill:.2f}x as fast",
-    )
-    theirs = peers.tokens_per_second(prompt, REPLY, ACCEPTED)
-    report(
-        f"The dflash package, at an acceptance length of {ACCEPTED + 1}",
-        f"{theirs:.0f} tokens/s; Paceline is {speed / theirs:.2f}x as fast",
-    )
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--context", type=int, default=1024, help="prompt tokens before decoding")
     parser.add_argument("--no-peers", action="store_true", help="skip transformers and dflash")
     options = parser.parse_args()
-    backend, prompt = create_backend("cuda"), random_prompt(options.context)
-    report(
-        torch.cuda.get_device_name(), f"PyTorch {torch.__version__}, Triton {triton.__version__}"
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    bench = Bench(torch.device("cuda", 0), copy_bandwidth(), options.context)
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
     )
-    bandwidth = copy_bandwidth()
-    report("Memory bandwidth", f"{bandwidth / 1e9:.0f} GB/s")
-    prefill, speed = time_paceline(backend, prompt, bandwidth)
-    if not options.no_peers:
-        gc.collect()
-        torch.cuda.empty_cache()
-        time_peers(backend.device, prompt, prefill, speed)
+    report("Memory bandwidth", f"{bench.bandwidth / 1e9:.0f} GB/s")
+    for name, nvfp4 in map(CASES.get, options.cases):
+        print(name + " in NVFP4" * nvfp4)
+        figures = bench.time_paceline(PAIRS[name], nvfp4)
+        if not (nvfp4 or options.no_peers):  # they would widen it to BF16
+            bench.time_peers(PAIRS[name], *figures)
+            free_memory()
 
 
 if __name__ == "__main__":

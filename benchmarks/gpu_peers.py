@@ -1,4 +1,4 @@
-"""The same random models under `transformers` and the `dflash` package, in BF16."""
+"""Random models of the same shapes under `transformers` and the `dflash` package, in BF16."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,20 +7,23 @@ from typing import Any
 import torch
 import transformers
 from dflash.model import DFlash2DraftModel, dflash_generate
-from gpu_models import DRAFT, TARGET, RandomCheckpoint
+from gpu_models import Pair
 
 
 class Peers:
     """The target and the draft, as those packages load them."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, pair: Pair, device: torch.device) -> None:
         self.device = device
-        self.target = self._load(transformers.Qwen3ForCausalLM, TARGET)
-        self.draft = self._load(DFlash2DraftModel, DRAFT)
+        target, draft = (transformers.AutoConfig.for_model(**config) for config in pair)
+        with device:
+            model = transformers.AutoModelForCausalLM.from_config(target, dtype=torch.bfloat16)
+            self.target = model.eval()
+            self.draft = DFlash2DraftModel._from_config(draft, dtype=torch.bfloat16).eval()
 
     def prefill_seconds(self, prompt: Sequence[int]) -> float:
         """With a block of one, `dflash_generate` only calls the `transformers` model."""
-        runs = [self._generate(prompt, 1, block_size=1) for _ in range(6)]
+        runs = [self._generate(prompt, 1, block_size=1) for _ in range(4)]
         return statistics.median(run.time_to_first_token for run in runs[1:])
 
     def tokens_per_second(self, prompt: Sequence[int], count: int, accepted: int) -> float:
@@ -40,13 +43,3 @@ class Peers:
         return dflash_generate(
             self.draft, self.target, tokens, count, None, return_stats=True, **options
         )
-
-    def _load(self, model_class: Any, config: dict[str, Any]) -> Any:
-        with self.device:
-            model = model_class._from_config(
-                transformers.Qwen3Config.from_dict(config), dtype=torch.bfloat16
-            )
-        checkpoint = RandomCheckpoint(config, self.device)
-        for name, parameter in model.named_parameters():
-            parameter.data.copy_(checkpoint.tensor(name.replace("codebook.weight", "codebook")))
-        return model.eval()

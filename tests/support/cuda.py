@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from paceline import LLM
 from paceline.backends.base import Limits
 from paceline.backends.batch import Batch, Place, Span
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.card import Card
+from paceline.backends.cuda.runners import Stopwatch
 from paceline.backends.reference import ReferenceBackend
+from paceline.engine.planner.planner import Planner
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -26,6 +29,27 @@ NATIVE = Card.of(DEVICE) if ON_GPU else replace(AMPERE, processors=1)
 OLD = TURING if ON_GPU else replace(TURING, processors=1)
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+class EvenClock(Stopwatch):
+    """All rounds take as long, so what a planner chooses does not vary."""
+
+    readings = 0
+
+    def __call__(self):
+        self.readings += 1
+        return self.readings * 1e-4
+
+
+def load_on(card, *arguments, **options):
+    """An `LLM` that takes the given card's paths."""
+    backend = CudaBackend(DEVICE, card)
+    backend.available_memory = lambda: 4 << 30
+    backend.clock = EvenClock()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("paceline.loading.loader.create_backend", lambda *_: backend)
+        patch.setattr("paceline.loading.loader.Planner", Planner)
+        return LLM(*arguments, **{"max_model_len": 1024} | options)
 
 
 def random(*shape, seed=0):

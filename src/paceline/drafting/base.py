@@ -46,6 +46,10 @@ class FiniteCheck:
     def passes(self, scores: np.ndarray) -> bool:
         if np.isfinite(scores).all():
             return True
+        self.report()
+        return False
+
+    def report(self) -> None:
         if not self.failures:
             logger.warning(
                 "The draft %s gave scores that are not finite, so those guesses are dropped. "
@@ -53,4 +57,3 @@ class FiniteCheck:
                 self.draft,
             )
         self.failures += 1
-        return False

@@ -50,7 +50,7 @@ class DFlashDrafter:
                 return *model.candidates(ops, hidden, head), gate
             return model.lattice(ops, hidden, head)
 
-        self.program = backend.compile(graph, limits)
+        self.graph, self.program = graph, backend.compile(graph, limits)
 
     def write_context(self, ops: Ops, taps: Sequence[Tensor]) -> None:
         """Part of every step of the target, so the context is whole even while drafting pauses."""
@@ -79,7 +79,7 @@ class DFlashDrafter:
         rows = config.first_guessing_row + min(self.depth, subject.room)
         return [subject.tokens[-1], *[config.mask_token_id] * (rows - 1)]
 
-    def _span(self, subject: Subject) -> Span:
+    def span(self, subject: Subject) -> Span:
         span = Span.block(subject.place, len(subject.tokens) - 1, self._block_tokens(subject))
         return replace(span, outputs=range(self.model.config.first_guessing_row, len(span.tokens)))
 
@@ -94,7 +94,7 @@ class DFlashDrafter:
         return candidates, self.late_selector.link(ops, gate, unary, predecessors, candidates)
 
     def _run(self, subjects: Sequence[Subject]) -> None:
-        spans = [self._span(subject) for subject in subjects]
+        spans = [self.span(subject) for subject in subjects]
         candidates, scores = (part.numpy(force=True).copy() for part in self._lattice(Batch(spans)))
         if self.model.head_tokens is not None:
             candidates = self.model.head_tokens[candidates]

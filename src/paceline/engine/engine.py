@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable
 
-from paceline.backends.batch import Batch, Span
+from paceline.backends.batch import Span
 from paceline.drafting.tree import Node, Tree
 from paceline.engine.counters import Counters
 from paceline.engine.pages import PagePool
 from paceline.engine.scheduler import Schedule, Scheduler
 from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import Proposal, Speculator
-from paceline.engine.target import Logits, Target
+from paceline.engine.target import Logits, Step, Target
 from paceline.engine.turns import Turns
 from paceline.engine.verification import walk
 
@@ -22,7 +22,10 @@ class Engine:
         pool: PagePool,
         speculator: Speculator,
         clock: Callable[[], float] = time.perf_counter,
+        work_clock: Callable[[], float] | None = None,
     ) -> None:
+        """`work_clock` times steps for the speculator, and may leave out what happens only once."""
+        self.work_clock = work_clock or clock
         self.target, self.pool, self.speculator, self.clock = target, pool, speculator, clock
         self.counters = Counters()
         self.scheduler = Scheduler(pool, target.limits, speculator, self.counters)
@@ -50,15 +53,16 @@ class Engine:
 
     def _run(self, schedule: Schedule) -> None:
         decoding, chunks = schedule
-        chunk_spans = [self._chunk(sequence, count) for sequence, count in chunks]
+        chunk_spans = [(sequence, self._chunk(sequence, count)) for sequence, count in chunks]
         proposals = self.speculator.propose(decoding, sum(count for _, count in chunks))
+        trees = [(s, proposal.tree) for s, proposal in zip(decoding, proposals, strict=True)]
 
-        started = self.clock()
-        logits = self.target.run(Batch([p.tree.span() for p in proposals] + chunk_spans))
-        now = self.clock()
+        started = self.work_clock()
+        logits = self.target.run(Step(trees, chunk_spans))
+        seconds, now = self.work_clock() - started, self.clock()
 
         self._verify(decoding, proposals, logits, now)
-        self.speculator.learn(now - started)
+        self.speculator.learn(seconds)
         self._finish_chunks(chunks, logits, sum(len(p.tree.nodes) for p in proposals), now)
         self.counters.steps += 1
 

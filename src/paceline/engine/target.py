@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from paceline.backends.base import Backend, Limits, Ops
-from paceline.backends.batch import Batch, slot_of
+from paceline.backends.batch import Batch, Span, slot_of
+from paceline.drafting.tree import Tree
 from paceline.engine.sequence import Sequence
 from paceline.errors import CheckpointError
 from paceline.models.cache import Cache
@@ -27,6 +28,16 @@ class TapReader(Protocol):
     def write_context(self, ops: Ops, taps: Items[Tensor]) -> None: ...
 
 
+class Step(Batch):
+    """A batch of trees and then chunks, which knows whose they are."""
+
+    def __init__(
+        self, trees: Items[tuple[Sequence, Tree]], chunks: Items[tuple[Sequence, Span]]
+    ) -> None:
+        super().__init__([tree.span() for _, tree in trees] + [span for _, span in chunks])
+        self.trees, self.chunks = trees, chunks
+
+
 class Logits:
     """A step's results. A whole row leaves the device only if somebody asks for it."""
 
@@ -37,6 +48,10 @@ class Logits:
     def best(self, index: int) -> int:
         _check_finite(self.best_values[index][0])
         return int(self.best_tokens[index][0])
+
+    def drawn(self, index: int) -> int | None:
+        """What a sampler with no state would choose, if the device has done that."""
+        return None
 
     def row(self, index: int) -> np.ndarray:
         row = self.rows[index].numpy(force=True)
@@ -52,6 +67,13 @@ def _check_finite(largest: float) -> None:
         )
 
 
+def logits_of(model: Decoder, cache: Cache, reader: TapReader | None, ops: Ops) -> Tensor:
+    hidden, taps = model(ops, cache.layers, reader.tap_layers if reader else ())
+    if reader:
+        reader.write_context(ops, taps)
+    return model.lm_head.forward(ops, hidden)
+
+
 class Target:
     def __init__(
         self,
@@ -65,15 +87,12 @@ class Target:
         self.caches = [cache, reader.cache] if reader else [cache]
 
         def graph(ops: Ops) -> Items[Tensor]:
-            hidden, taps = model(ops, cache.layers, reader.tap_layers if reader else ())
-            if reader:
-                reader.write_context(ops, taps)
-            logits = model.lm_head(ops, hidden)
+            logits = logits_of(model, cache, reader, ops)
             return logits, *ops.top_k(logits, 1)
 
         self.program = backend.compile(graph, limits)
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Step) -> Logits:
         return Logits(*self.program(batch))
 
     def keep(self, paths: Items[tuple[Sequence, Items[int]]]) -> None:

@@ -29,6 +29,8 @@ def walk(
         while not sequence.finished:
             row = path[-1]
             token = judged[len(path) - 1] if judged else sampler.shortcut(best)
+            if token is None and sampler.is_stateless:
+                token = logits.drawn(first + row)
             if token is None:
                 token = sampler.choose(row_logits(row))
             if alternatives is not None:

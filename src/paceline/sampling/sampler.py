@@ -37,9 +37,9 @@ class Sampler:
         self.chosen = 0
 
     @property
-    def takes_the_best(self) -> bool:
-        """Whether the next token is simply the largest logit, so that the rest need not be read."""
-        return not (self.temperature or self._adjusts or self.grammar)
+    def is_stateless(self) -> bool:
+        """Whether the next token follows from its row of logits and its position alone."""
+        return not (self._adjusts or self.grammar)
 
     def shortcut(self, best: Callable[[], int]) -> int | None:
         """The next token, if no more of the row decides it than which logit is the largest."""

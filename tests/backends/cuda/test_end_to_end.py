@@ -6,8 +6,9 @@ from safetensors.torch import load_file, save_file
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.llm import LLM
 from paceline.sampling.params import SamplingParams
-from support.cuda import DEVICE, NATIVE, OLD, ON_GPU, needs_gpu
-from support.tiny import edit_json, make_draft, make_target
+from support.cuda import NATIVE, OLD, load_on, needs_gpu
+from support.engines import load
+from support.tiny import make_draft, make_target
 
 # With repeats, so that lookup has guesses; long enough for a second split of the keys.
 PROMPT = list(b"the quick brown fox jumps over the lazy dog, and the quick cat naps. " * 4)
@@ -15,20 +16,6 @@ PROMPT = list(b"the quick brown fox jumps over the lazy dog, and the quick cat n
 
 def settings(max_tokens, **more):
     return SamplingParams(max_tokens=max_tokens, ignore_eos=True, **{"temperature": 0} | more)
-
-
-@pytest.fixture
-def on_card(monkeypatch):
-    """Makes an `LLM` that takes the given card's paths."""
-
-    def load(card, *args, **options):
-        backend = CudaBackend(DEVICE, card)
-        backend.available_memory = lambda: 1 << 30
-        with monkeypatch.context() as patch:
-            patch.setattr("paceline.loading.loader.create_backend", lambda *_: backend)
-            return LLM(*args, **options)
-
-    return load
 
 
 @needs_gpu
@@ -58,7 +45,7 @@ def test_log_probabilities_match_transformers(tmp_path, architecture, dtype, tol
     ("card", "quantization"), [(NATIVE, None), (NATIVE, "q8_0"), (NATIVE, "q4_0"), (OLD, None)]
 )
 def test_no_draft_batch_or_chunking_changes_a_bit(
-    tmp_path, monkeypatch, on_card, card, quantization, temperature
+    tmp_path, monkeypatch, card, quantization, temperature
 ):
     shapes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128}
     target = make_target(tmp_path / "target", "qwen3", torch.bfloat16, **shapes)
@@ -66,7 +53,7 @@ def test_no_draft_batch_or_chunking_changes_a_bit(
     params, prompt = settings(40, logprobs=5, temperature=temperature, seed=1), PROMPT[:240]
 
     def reply(draft, others=(), **options):
-        llm = on_card(card, target, draft, quantization, **options)
+        llm = load_on(card, target, draft, quantization, **options)
         completion = llm.generate([*others, prompt], params)[-1]
         return completion.logprobs, completion.stats
 
@@ -81,7 +68,7 @@ def test_no_draft_batch_or_chunking_changes_a_bit(
     assert reply("none")[0] == plain
 
 
-def test_a_dflash2_draft_scores_as_in_the_reference(tmp_path, on_card):
+def test_a_dflash2_draft_scores_as_in_the_reference(tmp_path):
     target = make_target(tmp_path / "target", "qwen3", num_hidden_layers=1)
     draft = make_draft(tmp_path / "draft", target, num_hidden_layers=1, selector_top_k=4)
 
@@ -92,33 +79,25 @@ def test_a_dflash2_draft_scores_as_in_the_reference(tmp_path, on_card):
         llm.generate(PROMPT[:3], settings(3))
         return [part.cpu() for part in lattices[0]]
 
-    options = {"speculative_config": {"num_speculative_tokens": 1}}
-    found = first_lattice(on_card(OLD, target, draft, **options))
-    expected = first_lattice(LLM(target, draft, backend="reference", device="cpu", **options))
+    # This method's rounds bring the lattice to the host.
+    config = {"num_speculative_tokens": 1, "draft_sample_method": "probabilistic"}
+    found = first_lattice(load_on(OLD, target, draft, speculative_config=config))
+    expected = first_lattice(load(target, draft, config, backend="reference"))
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
 
 
-def test_a_draft_beyond_fp16s_range_keeps_its_acceptance(tmp_path, on_card, caplog):
+def test_a_bf16_target_beyond_fp16s_range_keeps_its_answer(tmp_path):
     shapes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
-    target = make_target(tmp_path / "target", dtype=torch.bfloat16, **shapes)
-    # The target again, with its whole residual stream enlarged. The norms undo that.
-    draft, gain = make_target(tmp_path / "draft", dtype=torch.bfloat16, **shapes), 2.0**20
-    tensors = load_file(draft / "model.safetensors")
-    for name in tensors:
-        if name.split(".")[-2] in ("embed_tokens", "o_proj", "down_proj"):
-            tensors[name] = tensors[name] * gain
-    save_file(tensors, draft / "model.safetensors")
-    edit_json(draft / "config.json", rms_norm_eps=1e-6 * gain**2)
-
-    def reply(emulation):
-        config = {"num_speculative_tokens": 2, "bf16_emulation": emulation}
-        llm = on_card(OLD, target, draft, speculative_config=config)
-        return llm.generate(PROMPT[:2], settings(61 if ON_GPU else 4))[0]
-
-    preserved = reply(True)
-    assert preserved.stats.acceptance_length == 3
-    assert "not finite" not in caplog.text
-    naive = reply(False)
-    assert naive.stats.acceptance_length == 1
-    assert "not finite" in caplog.text
-    assert naive.token_ids == preserved.token_ids
+    target = make_target(tmp_path, dtype=torch.bfloat16, **shapes)
+    tensors = load_file(target / "model.safetensors")
+    for name in tensors:  # the residual stream, the MLP's inner values, and weights themselves
+        if name.split(".")[-2] in ("embed_tokens", "o_proj", "up_proj"):
+            tensors[name] = tensors[name] * 2.0**20
+    save_file(tensors, target / "model.safetensors")
+    # The switch is the draft's alone.
+    ours = load_on(OLD, target, "none", speculative_config={"bf16_emulation": False})
+    found, expected = (
+        llm.generate(PROMPT[:2], settings(2, logprobs=3))[0].logprobs
+        for llm in (ours, load(target, backend="reference"))
+    )
+    assert found == [pytest.approx(row, abs=0.02) for row in expected]

@@ -1,0 +1,48 @@
+"""Mends Triton's interpreter. A test file that runs kernels imports the fixture."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+
+def _as_float64(operand):
+    if operand.dtype.scalar.is_bf16():  # kept as 16-bit integers, which it would multiply as such
+        return (operand.data.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return operand.data.astype(np.float64)
+
+
+@pytest.fixture(autouse=True)
+def mended_interpreter(monkeypatch):
+    patch_tensor = interpreter._patch_lang_tensor
+    patch_and_call, patched_for = interpreter.InterpretedFunction.__call__, set()
+
+    def patch_index_too(tensor, scope):
+        """The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def dot(self, left, right, total, *precision):
+        """BLAS rounds a row by its place in the tile, as no GPU does. Float64 hides that."""
+        product = _as_float64(left) @ _as_float64(right)
+        return interpreter.TensorHandle(
+            (product + total.data).astype(np.float32), total.dtype.scalar
+        )
+
+    def call(self, *args, **options):
+        """It patches the whole language again at each call within a kernel, which is slow."""
+        if self.fn.__module__ in patched_for:
+            return self.rewrite()(*args, **options)
+        patched_for.add(self.fn.__module__)
+        return patch_and_call(self, *args, **options)
+
+    # Its checks for integer overflow are computed even though nothing reads them.
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    with np.errstate(all="ignore"):  # lanes that are masked off hold anything
+        yield
