@@ -9,7 +9,7 @@ BAD_OPTIONS = {
     "quantization": ["q5_0", 8],
     "device": [0, "tpu"],
     "speculative_config": ['{"lookup": false}', []],
-    "tensor_parallel_size": [0, 2, True],
+    "tensor_parallel_size": [0, 65, True],
     "max_model_len": [1, "64", 64.0, 4097],
     "threads": [0, True, 1025],
     "kv_cache_memory_bytes": [0, "1GB"],

@@ -91,6 +91,7 @@ def test_a_death_within_a_step_is_named_and_ends_every_rank(tiny_target, monkeyp
     with pytest.raises(PacelineError, match=message):
         llm.generate(PROMPT, greedy(8))
     assert all(map(is_gone, workers))
+    assert not llm.loader.healthy
     exchanges = len(calls)
     for later in (lambda: llm.generate(PROMPT, greedy(8)), llm.without_draft):
         with pytest.raises(PacelineError, match=message):

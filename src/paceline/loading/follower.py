@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import distributed
 
 from paceline.errors import PacelineError
 from paceline.loading.draft_choice import DraftChoice
@@ -41,16 +40,12 @@ def follow_if_not_first(tensor_parallel_size: int) -> None:
     follow(link, os._exit)
 
 
-def follow_parent(rank: Rank, store_file: str, leave: Callable[[int], object]) -> NoReturn:
-    follow(Link(rank, distributed.FileStore(store_file)), leave)
-
-
 def follow(link: Link, leave: Callable[[int], object]) -> NoReturn:
     """`leave(status)` ends the process once rank 0 has, whatever this rank is doing then."""
     lifeline = threading.Thread(target=lambda: leave(0 if link.hold_lifeline(0) else 1))
     lifeline.start()
     try:
-        follower = _Follower(link)
+        follower = Follower(link)
         while True:
             follower.obey(*link.receive())
     except LinkError:  # another rank has stopped, and leaving first would take the blame
@@ -66,13 +61,16 @@ def summary(loader: Loader) -> dict[str, str]:
     """What must be the same on every rank, for their exchanges to match."""
     draft = loader.choice.draft
     return {
+        "back end": loader.backend.name,
         "model": loader.config.model_dump_json(),
         "weight format": loader.weights.format_name,
         "draft": draft.config.model_dump_json() if draft else "",
     }
 
 
-class _Follower:
+class Follower:
+    """Carries out the orders of `LeadingLoader`."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._made: dict[int, Any] = {}  # a loader or an engine's routines, by its order's number

@@ -40,6 +40,10 @@ class LeadingLoader(Loader):
         with self._ending_workers_on_failure():
             self._open_everywhere()
 
+    @property
+    def healthy(self) -> bool:
+        return self.team.healthy
+
     def describe(self, choice: DraftChoice) -> Description:
         alone, size = super().describe(choice), self.rank.size
         return replace(alone, device=f"{alone.device} ({size} ranks)", threads=size * self.threads)
@@ -67,7 +71,7 @@ class LeadingLoader(Loader):
             if differing := [name for name in own if own[name] != other.get(name)]:
                 raise RankError(
                     f"Rank {rank} differs from rank 0 in its {' and '.join(differing)}. Give "
-                    "every machine the same checkpoints."
+                    "every machine the same checkpoints, and choose a back end that all can run."
                 )
         exchange = Exchange(self.rank, team.link.group(device))
         self.split(exchange)

@@ -1,6 +1,7 @@
 """Loads a model and its draft, and joins them into an engine."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,17 +13,19 @@ from rich.progress import Progress
 from paceline import machine
 from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE
+from paceline.backends.rounds import RoundBackend
 from paceline.backends.selection import create_backend
 from paceline.checkpoint.formats import Quantization
 from paceline.checkpoint.source import Checkpoint
 from paceline.drafting.base import Drafter
 from paceline.drafting.lookup import LookupDrafter
+from paceline.engine.device.speculation import on_device
+from paceline.engine.device.target import target_for
 from paceline.engine.engine import Engine
 from paceline.engine.pages import PagePool
 from paceline.engine.planner.planner import Planner
 from paceline.engine.speculation import FixedChain, Speculator
 from paceline.engine.states import StatePool, copy_state
-from paceline.engine.target import Target
 from paceline.engine.windows import WindowPool
 from paceline.errors import OptionError
 from paceline.loading.draft_choice import DraftChoice, choose_draft
@@ -70,6 +73,11 @@ class Loader:
         setting = Setting(self.weights, self.tokenizer, self.backend, options.speculative_config)
         spare = rank.size * (self._available_memory() - 2 * WORKING_BYTES) - self.weight_bytes
         self.choice = choose_draft(draft_name, setting, spare)
+
+    @property
+    def healthy(self) -> bool:
+        """False once a rank has stopped."""
+        return True
 
     def split(self, exchange: Exchange) -> None:
         """Keeps this rank's part. All is chosen by then from the whole, and so alike everywhere."""
@@ -120,10 +128,16 @@ class Loader:
                 draft_cache = Cache(backend, draft.config, plan.room)
                 drafter, reader = draft.build(backend, draft_cache, limits, on_matrix)
             cache = Cache(backend, self.config, plan.room)
-            target = Target(model, backend, cache, limits, reader)
+            target = target_for(model, backend, cache, limits, reader)
         pool = self._pool(plan, caches, cache, backend)
         speculator = self._speculator(drafter, choice.lookup, self._chain_width(choice), plan.room)
-        return Engine(target, pool, speculator), plan.max_model_len
+        engine = Engine(target, pool, on_device(speculator, target), work_clock=self._clock)
+        return engine, plan.max_model_len
+
+    @property
+    def _clock(self) -> Callable[[], float]:
+        """A GPU's own stands still while graphs are captured."""
+        return self.backend.clock if isinstance(self.backend, RoundBackend) else time.perf_counter
 
     def _available_memory(self) -> int:
         available = self.backend.available_memory()
@@ -134,7 +148,8 @@ class Loader:
         lookahead, reserved_rows = (
             (Planner.lookahead, Planner.reserved_rows) if width is None else (width, 1 + width)
         )
-        return Caches(self.backend, self.config, draft and draft.config, lookahead, reserved_rows)
+        draft_config = draft.config if draft else None
+        return Caches(self.backend, self.config, draft_config, lookahead, reserved_rows)
 
     def _chain_width(self, choice: DraftChoice) -> int | None:
         """None leaves the guesses to the planner."""
@@ -192,9 +207,8 @@ class Loader:
         lookup = LookupDrafter() if with_lookup else None
         if width is None:
             coupled = config.draft_sample_method == "coupled"
-            return Planner(
-                drafter, lookup, self.backend.step_rows, coupled, tree_rows=room.rows or None
-            )
+            rows, tree_rows = self.backend.step_rows, room.rows or None
+            return Planner(drafter, lookup, rows, coupled, clock=self._clock, tree_rows=tree_rows)
         if not width:
             return FixedChain()
         methods = config.draft_sample_method, config.rejection_sample_method
@@ -208,4 +222,9 @@ class Loader:
         shown = console.is_terminal and self.rank.leads
         with Progress(console=console, transient=True, disable=not shown) as bar:
             task = bar.add_task("Loading", total=len(self.weights.matrices) + draft_matrices)
-            yield lambda: (bar.advance(task), check())
+
+            def on_matrix() -> None:
+                bar.advance(task)
+                check()
+
+            yield on_matrix

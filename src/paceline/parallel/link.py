@@ -6,14 +6,18 @@ stays open, and so fails the moment that the process at its far end dies.
 
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from paceline.parallel.errors import LinkError
 from paceline.parallel.rank import Rank
@@ -35,15 +39,19 @@ def talking() -> Iterator[None]:
         raise LinkError(str(error)) from error
 
 
-def torchrun_store() -> distributed.Store:
-    store, _, _ = next(distributed.rendezvous("env://"))
+def file_store(path: Path) -> Store:
+    return FileStore(str(path))
+
+
+def torchrun_store() -> Store:
+    store, _, _ = next(rendezvous("env://"))
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]  # the store outlives a restart
-    return distributed.PrefixStore(f"paceline/{attempt}", store)
+    return PrefixStore(f"paceline/{attempt}", store)
 
 
 class Link:
     def __init__(
-        self, rank: Rank, store: distributed.Store, check: Callable[[], object] = lambda: None
+        self, rank: Rank, store: Store, check: Callable[[], object] = lambda: None
     ) -> None:
         """Waits for every rank. `check` may raise meanwhile, to give up."""
         self.rank, self._store = rank, store
@@ -63,7 +71,8 @@ class Link:
         """Ends the GPU kernels that wait for a dead rank. Gloo notices by itself."""
         for device, group in list(self._groups.items()):
             if device.type == "cuda":
-                group.abort()
+                # It ends them at once, but may not return while a CUDA graph refers to the group.
+                threading.Thread(target=group.abort, daemon=True).start()
 
     def post(self, topic: str, notice: object = None) -> None:
         self._store.set(f"{topic}/{self.rank.number}", json.dumps(notice))
@@ -121,7 +130,7 @@ class Link:
 
     def _connect_gloo(self) -> Any:
         gloo: Any = distributed.ProcessGroupGloo
-        place = distributed.PrefixStore("gloo", self._store), self.rank.number, self.rank.size
+        place = PrefixStore("gloo", self._store), self.rank.number, self.rank.size
         if self.rank.spans_machines:  # on GLOO_SOCKET_IFNAME, or else the host name's address
             group = gloo(*place, _CONNECTING)
         else:
@@ -135,7 +144,7 @@ class Link:
     def _create_nccl(self, device: torch.device) -> Any:
         if not self.rank.spans_machines:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes it in no other way
-        store = distributed.PrefixStore(f"nccl/{len(self._groups)}", self._store)
+        store = PrefixStore(f"nccl/{len(self._groups)}", self._store)
         options = distributed.ProcessGroupNCCL.Options()
         return distributed.ProcessGroupNCCL(store, self.rank.number, self.rank.size, options)
 

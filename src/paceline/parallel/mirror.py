@@ -10,6 +10,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+import torch
 from torch import Tensor
 
 from paceline.backends.base import Backend, Graph, Limits, Matrix, Program
@@ -67,7 +68,10 @@ class MirroredBackend:
 
         def run(batch: Batch) -> Sequence[Tensor]:
             with announce([[getattr(span, name) for name in _SPAN_FIELDS] for span in batch.spans]):
-                return program(batch)
+                results = program(batch)
+                if results:  # a GPU gives garbage if a rank dies, and `announce` ends with a check
+                    torch.get_device_module(self.device).synchronize(self.device)
+                return results
 
         return run
 

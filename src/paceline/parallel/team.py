@@ -15,11 +15,9 @@ from datetime import timedelta
 from itertools import count
 from typing import Any, Self
 
-from torch import distributed
-
 from paceline import errors
 from paceline.parallel.errors import LinkError, RankError
-from paceline.parallel.link import Link
+from paceline.parallel.link import Link, file_store
 from paceline.parallel.rank import Rank
 from paceline.parallel.workers import Workers
 
@@ -44,7 +42,7 @@ class Team:
         """With workers of its own, which run `module`."""
         workers = Workers(module, size)
         try:
-            store = distributed.FileStore(str(workers.store_file))
+            store = file_store(workers.store_file)
             return cls(Link(Rank(0, size, 0, size), store, workers.check), workers)
         except BaseException:
             workers.end()
@@ -54,6 +52,10 @@ class Team:
         """Those that it started. torchrun's stay, for the next model."""
         if self.workers:
             self._watch.close()
+
+    @property
+    def healthy(self) -> bool:
+        return self._watch.failure is None
 
     def check(self) -> None:
         if self._watch.failure:
