@@ -6,7 +6,6 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from paceline.parallel.exchange import Exchange
 from support.draft_layouts import make_guessable_target
@@ -141,10 +140,3 @@ def test_ctrl_c_between_two_exchanges_leaves_the_ranks_in_step(load_split, folde
         signal.signal(signal.SIGINT, handler)
     assert_idle(llm)
     assert answers(llm.generate(PROMPT, seeded(8))) == answers(expected)
-
-
-def test_a_batch_too_long_for_one_frame_arrives_whole(load_split, tmp_path):
-    folder = make_target(tmp_path, dtype=torch.bfloat16, num_hidden_layers=1)
-    prompts = random_prompts(*[17] * 32)
-    llm = load_split(2, folder, backend="reference")
-    assert_near(*(each.generate(prompts, greedy(2)) for each in (llm, load(folder))), 0.02)

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 pytest.importorskip("triton")
 
 from paceline.backends.cuda import backend
-from paceline.backends.cuda.card import Card
 from paceline.loading import leader
 from paceline.loading.follower import Follower
 from paceline.parallel.rank import Rank
@@ -28,17 +27,27 @@ PROMPT, PARAMS = list(b"hl"), greedy(9)  # a random draft happens to guess much 
 SEVEN = {"num_speculative_tokens": 7}
 
 
+def properties(card):
+    return SimpleNamespace(
+        name=card.name,
+        major=card.capability[0],
+        minor=card.capability[1],
+        multi_processor_count=card.processors,
+        shared_memory_per_block_optin=card.shared_memory,
+    )
+
+
 @pytest.mark.parametrize("cards", list(permutations([VOLTA, TURING, AMPERE])))
 def test_each_rank_of_a_mixed_machine_asks_only_its_own_card(cards, tiny_target, monkeypatch):
     """On the second of two machines, whose ranks are 3 to 5."""
     options = load(tiny_target).loader.options.model_dump() | {"tensor_parallel_size": 6}
-    monkeypatch.setattr(Card, "of", lambda device: cards[device.index])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda at: properties(cards[at.index]))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     monkeypatch.setattr(backend.CudaBackend, "available_memory", lambda _: 4 << 30)
     monkeypatch.setattr(backend, "check_once", lambda *_: None)
-    calls = spy(monkeypatch, Card, "of"), spy(monkeypatch, torch.cuda, "set_device")
+    calls = [spy(monkeypatch, torch.cuda, name) for name in ("get_device_properties", "set_device")]
     checked = spy(monkeypatch, backend, "check_once")
     for index, card in enumerate(cards):
         link = SimpleNamespace(rank=Rank(3 + index, 6, index, 3), post=lambda *_: None)
