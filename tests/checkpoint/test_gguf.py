@@ -33,6 +33,7 @@ MODELS = {
         "linear_key_head_dim": 16,
         "linear_value_head_dim": 32,
     },
+    "muse_glimmer": {"sliding_window": 8},
 }
 
 
@@ -57,9 +58,9 @@ def test_a_converted_model_gives_the_originals_logits(original, file):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
 def test_blocks_are_kept_exactly_and_in_the_originals_order(original, file, kind):
     converted, plain = Checkpoint.open(gguf_copy(file, original, kind)), Checkpoint.open(original)
-    matrices = [name for name, tensor in plain.tensors.items() if len(tensor.shape) == 2]
+    matrices = [n for n, t in plain.tensors.items() if len(t.shape) == 2 and "vision" not in n]
     for name in matrices:
-        source = MatrixSource(converted, (name,), None)
+        source = MatrixSource(converted, (name.replace("language_model.", ""),), None)
         expected = MatrixSource(plain, (name,), kind.lower()).blocks(1, 50)
         assert source.format == kind.lower()
         assert all(map(torch.equal, source.blocks(1, 50), expected)), name
@@ -114,6 +115,32 @@ def test_the_finer_tensors_of_a_q4_0_file_are_held_in_q8_0(tmp_path, file):
     stack = weights.matrices["model.layers.0.self_attn.qkv_proj.weight"]
     exact = torch.cat([weights.checkpoint.tensors[name].read() for name in stack.names])
     assert torch.equal(held("model.layers.0.self_attn.qkv_proj.weight"), exact)
+
+
+def test_a_finer_delta_net_output_gets_its_heads_back_in_order(tmp_path, file):
+    """As in the published Q4_0 files of Qwen3.5 and its successors."""
+    settings = MODELS["qwen3_5_text"] | {"linear_num_value_heads": 8}
+    original = make_target(tmp_path / "original", "qwen3_5_text", **settings)
+    generator = torch.Generator().manual_seed(0)
+    blocks = torch.randint(256, (64, 176), dtype=torch.uint8, generator=generator)
+    blocks.view(torch.float16)[:, :2] = 2**-10  # a Q5_K block begins with its two scales
+    name = "blk.0.ssm_out.weight"
+    gguf_copy(file, original, "Q4_0", {name: "Q5_K"}, tensors={name: blocks})
+    weights = decoder_weights(Checkpoint.open(file))
+    held = dequantize(weights.matrices["model.layers.0.linear_attn.out_proj.weight"].blocks())
+    stored = torch.from_numpy(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType.Q5_K))
+    expected = stored.unflatten(1, (8, 32))[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)
+    assert (held - expected).norm() < 0.01 * expected.norm()
+
+
+def test_muses_pattern_may_be_a_period_but_its_norms_may_not_vary(tmp_path, file):
+    original = make_target(tmp_path / "original", "muse_glimmer")
+    gguf_copy(file, original, metadata={"muse-glimmer.attention.sliding_window_pattern": 2})
+    config = decoder_weights(Checkpoint.open(file)).model.config
+    assert (config.windows, config.unrotated_layers) == ((24, None, 24, None), (1, 3))
+    gguf_copy(file, original, tensors={"blk.2.attn_q_norm.weight": torch.ones(32)})
+    with pytest.raises(CheckpointError, match=r"weights that vary in blk\.2\.attn_q_norm"):
+        Checkpoint.open(file)
 
 
 def test_a_quantized_embedding_is_held_and_counted_in_fp16(tiny_target, file):
@@ -185,7 +212,7 @@ def test_the_source_model_is_named(tiny_target, tmp_path):
     assert Checkpoint.open(file).origins == ("Tiny", "Tiny-1B-Instruct", "Other-1B")
 
 
-ZEROS = torch.zeros(64, 210, dtype=torch.uint8)
+ZEROS = torch.zeros(64, 110, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(
@@ -195,8 +222,8 @@ ZEROS = torch.zeros(64, 210, dtype=torch.uint8)
         ({"kind": "Q4_1"}, "has the type Q4_1"),
         ({"types": {"output_norm.weight": "Q8_0"}}, "output_norm.*has the type Q8_0"),
         (
-            {"types": {"blk.0.ffn_up.weight": "Q6_K"}, "tensors": {"blk.0.ffn_up.weight": ZEROS}},
-            "ffn_up.*has the type Q6_K",
+            {"types": {"blk.0.ffn_up.weight": "Q3_K"}, "tensors": {"blk.0.ffn_up.weight": ZEROS}},
+            "ffn_up.*has the type Q3_K",
         ),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, r"missing: model\.layers\.1\.mlp\.up_proj"),
         ({"tensors": {"blk.1.novel.weight": torch.ones(2)}}, r"surplus: blk\.1\.novel"),

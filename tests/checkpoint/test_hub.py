@@ -181,7 +181,7 @@ def gguf_hub(hub, tiny_target, tmp_path):
     hub.folder.mkdir()
     gguf_copy(hub.folder / "m-Q4_0.gguf", tiny_target, "Q4_0")
     gguf_copy(hub.folder / "m-f16.gguf", tiny_target, "F16", split_max_tensors=20)
-    for name in ("m-Q4_K_M.gguf", "m-BF16.gguf", "mmproj-F16.gguf"):
+    for name in ("m-Q4_K_M.gguf", "m-BF16.gguf", "mmproj-F16.gguf", "mtp-m-Q4_0.gguf"):
         (hub.folder / name).write_text("unused")
     return hub
 

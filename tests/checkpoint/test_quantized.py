@@ -218,6 +218,12 @@ def write_hollow(folder, tensors):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
 
 
+def test_a_shard_may_be_larger_than_the_memory(tmp_path):
+    write_hollow(tmp_path, {f"rows.{index}": ("BF16", [2**16, 2**16]) for index in range(100)})
+    (tmp_path / "config.json").write_text("{}")
+    assert len(Checkpoint.open(tmp_path).tensors) == 100
+
+
 @pytest.mark.parametrize(
     ("scheme", "fp8_layers", "formats", "head", "gigabytes"),
     [

@@ -19,6 +19,13 @@ FAMILIES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
 }
+# The package does not know Muse. Its other tensors are named as Qwen3's are.
+MUSE_MODULES = {
+    "self_attn.gate_proj": "attn_gate",
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
 
 
 def gguf_copy(file, original, kind="F32", types=None, metadata=None, tensors=None, **writing):
@@ -28,7 +35,10 @@ def gguf_copy(file, original, kind="F32", types=None, metadata=None, tensors=Non
     or remove those given as None. Tensors that are given as bytes are written as they are.
     """
     config = read_json(Path(original) / "config.json")
-    family = gguf.MODEL_ARCH_NAMES[FAMILIES[config["model_type"]]]
+    if is_muse := config["model_type"] == "muse_glimmer":
+        config, family = config["text_config"], "muse-glimmer"
+    else:
+        family = gguf.MODEL_ARCH_NAMES[FAMILIES[config["model_type"]]]
     values = {f"{family}.{key}": value for key, value in _settings(config).items()}
     values |= {"general.architecture": family} | _tokenizer(Path(original), config["vocab_size"])
     values |= metadata or {}
@@ -36,7 +46,8 @@ def gguf_copy(file, original, kind="F32", types=None, metadata=None, tensors=Non
     for key, value in values.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, tensor in (_tensors(original, config) | (tensors or {})).items():
+    converted = (_muse_tensors if is_muse else _tensors)(original, config)
+    for name, tensor in (converted | (tensors or {})).items():
         if tensor is None:
             continue
         data = np.ascontiguousarray(tensor.numpy())
@@ -77,6 +88,13 @@ def _settings(config):
             "ssm.time_step_rank": config["linear_num_value_heads"],
             "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
         }
+    if "output_multiplier" in config:
+        settings |= {
+            "logit_scale": config["output_multiplier"],
+            "final_logit_softcapping": config["final_logit_softcapping"],
+            "attention.sliding_window": config["sliding_window"],
+            "attention.sliding_window_pattern": ["sliding" in t for t in config["layer_types"]],
+        }
     return settings
 
 
@@ -107,6 +125,21 @@ def _tensors(original, config):
         )
         for name, tensor in load_file(Path(original) / "model.safetensors").items()
     }
+
+
+def _muse_tensors(original, config):
+    layers = range(config["num_hidden_layers"])
+    names, tensors, own = gguf.get_tensor_name_map(FAMILIES["qwen3"], len(layers)), {}, {}
+    for layer in layers:
+        for norm, gain in {"q": config["qk_scale_factor"], "k": 1.0}.items():
+            tensors[f"blk.{layer}.attn_{norm}_norm.weight"] = torch.ones(_head_dim(config)) * gain
+        for module, theirs in MUSE_MODULES.items():
+            own[f"model.layers.{layer}.{module}.weight"] = f"blk.{layer}.{theirs}.weight"
+    for stored, tensor in load_file(Path(original) / "model.safetensors").items():
+        if "vision" not in (name := stored.replace("language_model.", "")):
+            values = _llama_tensor(name, tensor.float(), config) + ("layernorm" in name)
+            tensors[own.get(name) or names.get_name(name, (".weight",))] = values
+    return tensors
 
 
 def _llama_tensor(name, tensor, config):

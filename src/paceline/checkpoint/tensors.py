@@ -48,7 +48,8 @@ class PlainTensor(StoredTensor):
 def read_header(file: Path) -> dict[str, PlainTensor]:
     """Describe every tensor in the file, without reading any."""
     try:
-        with safe_open(file, framework="pt") as handle:
+        # For PyTorch it would map the file writably, which fails if it is larger than the memory.
+        with safe_open(file, framework="numpy") as handle:
             slices = {name: handle.get_slice(name) for name in handle.offset_keys()}
             entries = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
         offset = file.stat().st_size

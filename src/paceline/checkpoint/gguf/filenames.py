@@ -7,10 +7,13 @@ from pathlib import PurePosixPath
 from paceline.errors import CheckpointError
 
 SUFFIX = ".gguf"
+CHOOSE_A_TYPE = "Choose the model's Q4_0, Q8_0, F16 or BF16 file."
 
 _PART = re.compile(r"(.*)-[0-9]{5}-of-(0[0-9]{4})\.gguf")
 _TYPE = re.compile(r"[-._]((?:[IT]?Q[0-9]|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*)\Z", re.IGNORECASE)
 _SUPPORTED_TYPE = re.compile(r"Q4_0|Q8_0|B?FP?(16|32)", re.IGNORECASE)
+# Published beside a model: its vision tower, its importance matrix, and llama.cpp's drafts.
+_COMPANION = re.compile(r"mmproj|imatrix|\A(mtp|dflash|dspark|eagle3)-")
 _NAMES_SHOWN = 30
 
 
@@ -32,8 +35,7 @@ def matching(filenames: Iterable[str], wanted: str | None = None) -> list[str]:
     models = {
         parts(filename)[0]
         for filename in filenames
-        # The others are a vision tower and an importance matrix.
-        if filename.endswith(SUFFIX) and not re.search("mmproj|imatrix", _stem(filename))
+        if filename.endswith(SUFFIX) and not _COMPANION.search(_stem(filename))
     }
     if wanted is None:
         return sorted(models)
@@ -60,8 +62,7 @@ def check_type(filename: str) -> None:
     kind = _type(filename)
     if kind and not _SUPPORTED_TYPE.fullmatch(kind):
         raise CheckpointError(
-            f"{filename} has the type {kind}, which is not supported. Choose the model's Q4_0, "
-            "Q8_0, F16 or BF16 file."
+            f"{filename} has the type {kind}, which is not supported. {CHOOSE_A_TYPE}"
         )
 
 

@@ -21,6 +21,7 @@ from gguf import (
     GGUFValueType,
 )
 
+from paceline.checkpoint.gguf.filenames import CHOOSE_A_TYPE
 from paceline.checkpoint.layout import FETCH_AGAIN
 from paceline.errors import CheckpointError
 
@@ -64,6 +65,12 @@ class Metadata:
         value = self.get(key, kind)
         if value is None:
             raise self.damaged(f"{key} is missing")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.require(key, int) if key in self.values or default is None else default
+        if value <= 0:
+            raise self.damaged(f"{key} is {value}, but should be greater than 0")
         return value
 
     def array(self, key: str, kind: type[Value]) -> list[Value]:
@@ -174,7 +181,7 @@ def _entry(cursor: _Cursor, file: Path) -> tuple[str, Entry]:
     if kind not in GGML_QUANT_SIZES:
         raise CheckpointError(
             f"{name!r:.80} in {file} has GGML's type number {kind}, which is not supported. "
-            "Choose the model's Q4_0, Q8_0, F16 or BF16 file."
+            f"{CHOOSE_A_TYPE}"
         )
     entry = Entry(file, offset, tuple(reversed(sizes)), GGMLQuantizationType(kind))
     if 0 in sizes or sizes[0] % GGML_QUANT_SIZES[entry.type][0]:

@@ -1,8 +1,9 @@
 """A GGUF tensor, with the converter's changes to it undone."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import gguf
@@ -11,17 +12,16 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from paceline.checkpoint.formats import BLOCK, AnyBlocks, Blocks, Format, dequantize
+from paceline.checkpoint.gguf.filenames import CHOOSE_A_TYPE
 from paceline.checkpoint.gguf.header import Entry
 from paceline.checkpoint.stored import StoredTensor, map_bytes
 from paceline.errors import CheckpointError
 
 _FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _EXACT: Mapping[Type, Format] = {Type.Q8_0: "q8_0", Type.Q4_0: "q4_0"}
-# Where a Q4_0 file has finer types. No kernel reads these, so they are rounded to q8_0.
-_ROUNDED = {
-    Type.Q6_K: ("output.weight", "token_embd.weight"),
-    Type.Q4_1: ("blk.*.ffn_down.weight",),  # the first few, given an importance matrix
-}
+# A Q4_0 file keeps a few matrices in finer types, and which ones depends on who made it. No kernel
+# reads these, so they are rounded to q8_0.
+_ROUNDED = (Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q4_K, Type.Q5_K, Type.Q6_K)
 
 
 class Shuffle(NamedTuple):
@@ -91,17 +91,27 @@ class GgufTensor(StoredTensor):
         return data[self.change.rows.places()[rows] if self.change.rows else rows]
 
 
+def check_main_type(layers: Sequence[Entry]) -> None:
+    """Refuse a file whose layers would mostly be rounded: it would take up to twice its size."""
+    weights: Counter[Type] = Counter()
+    for entry in layers:
+        weights[entry.type] += math.prod(entry.shape)
+    if 2 * sum(weights[kind] for kind in _ROUNDED) > weights.total():
+        main = max(_ROUNDED, key=weights.__getitem__)
+        raise CheckpointError(
+            f"{layers[0].file} has the type {main.name}, which is not supported. {CHOOSE_A_TYPE}"
+        )
+
+
 def describe_tensor(name: str, entry: Entry, change: Change) -> GgufTensor:
     """`name` is the file's own. Refuses a type that is not supported in that place."""
-    weight_format = _EXACT.get(entry.type)
-    if any(fnmatchcase(name, pattern) for pattern in _ROUNDED.get(entry.type, ())):
-        weight_format = "q8_0"
-    splits_blocks = change.columns and change.columns.inner % BLOCK
+    weight_format: Format | None = "q8_0" if entry.type in _ROUNDED else _EXACT.get(entry.type)
+    splits_blocks = entry.type in _EXACT and change.columns and change.columns.inner % BLOCK
     is_matrix = len(entry.shape) == 2 and not (change.values or change.squeezed or splits_blocks)
     if entry.type not in _FLOATS and not (weight_format and is_matrix):
         raise CheckpointError(
             f"{name!r:.80} in {entry.file} has the type {entry.type.name}, which is not supported "
-            "there. Choose the model's Q4_0, Q8_0, F16 or BF16 file."
+            f"there. {CHOOSE_A_TYPE}"
         )
     for axis, shuffle in enumerate((change.rows, change.columns)):
         if shuffle and entry.shape[axis : axis + 1] != (shuffle.length,):

@@ -10,8 +10,11 @@ Json = dict[str, Any]
 
 _PREFIX = "tokenizer.ggml"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+_CONTRACTION, _BEFORE_WORD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 # A file may name only one end token, where its model's generation config listed several.
-_END_SPELLINGS = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
+_END_SPELLINGS = {
+    f"<|{name}|>" for name in ("im_end", "endoftext", "eot_id", "eom_id", "end_of_text", "eot")
+}
 _SAMPLING = {
     "temperature": ("temp", float),
     "top_k": ("top_k", int),
@@ -27,14 +30,25 @@ def _bytes(use_regex: bool) -> Json:
     return {"type": "ByteLevel", **options}
 
 
+def _split(pattern: str) -> tuple[Json, ...]:
+    """White space that the pattern leaves is split alike in every family."""
+    regex = {"Regex": rf"{pattern}|\s*[\r\n]+|\s+(?!\S)|\s+"}
+    split = {"type": "Split", "pattern": regex, "behavior": "Isolated", "invert": False}
+    return split, _bytes(use_regex=False)
+
+
 def _words(letters: str, digits: str) -> tuple[Json, ...]:
     """The splitting of Llama 3 and Qwen, which differ in what makes a word and a number."""
-    pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    split = {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return {"type": "Split", **split}, _bytes(use_regex=False)
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return _split(rf"{_CONTRACTION}|{_BEFORE_WORD}[{letters}]+|{digits}|{others}")
+
+
+def _cased_words() -> tuple[Json, ...]:
+    """The splitting of Llama 4 and Muse: a capital may start a word, and a contraction ends it."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    shapes = f"{upper}*{lower}+", f"{upper}+{lower}*"
+    words = "|".join(f"{_BEFORE_WORD}{shape}{_CONTRACTION}?" for shape in shapes)
+    return _split(words + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*")
 
 
 class _Splitting(NamedTuple):
@@ -50,6 +64,7 @@ _SPLITTINGS = {
     "gpt-2": _Splitting((_bytes(use_regex=True),)),
     "smollm": _Splitting(({"type": "Digits", "individual_digits": True}, _bytes(use_regex=True))),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
+    "llama4": _LLAMA3._replace(steps=_cased_words()),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
     "qwen35": _Splitting(_words(r"\p{L}\p{M}", r"\p{N}"), composes=True),
 }
