@@ -38,6 +38,13 @@ def hybrid(tmp_path_factory):
     return load(make_target(tmp_path_factory.mktemp("hybrid"), "qwen3_5"), max_num_seqs=2)
 
 
+@pytest.fixture(scope="module")
+def cramped(folder, tmp_path_factory):
+    """One request at a time, so with the fewest states and window pages."""
+    draft = make_draft(tmp_path_factory.mktemp("draft"), folder, sliding_window=32)
+    return load(folder, draft, {"num_speculative_tokens": 1}, max_num_seqs=1)
+
+
 def cached(llm, prompt):
     return llm.generate(prompt, greedy(1))[0].stats.cached_tokens
 
@@ -89,10 +96,31 @@ def test_only_the_uncached_tail_of_a_prompt_is_computed(hybrid, monkeypatch):
     assert [batch.rows for (batch,) in steps] == [64, 6, 6, 64, 12]
 
 
-def test_a_prompts_state_outlasts_a_reply_that_the_next_turn_leaves_out(hybrid):
-    hybrid.reset_prefix_cache()
-    hybrid.generate(PROMPT, greedy(200))  # as templates drop the reasoning of earlier turns
-    assert cached(hybrid, PROMPT + OTHER) == 64
+@pytest.mark.parametrize("length", [289, 292, 293, 300])
+def test_a_prompt_outlasts_a_reply_that_the_next_turn_leaves_out(cramped, undrafted, length):
+    """Templates drop an earlier turn's reasoning, and the few tokens that opened it."""
+    cramped.reset_prefix_cache()
+    cramped.generate(THIRD[:length], greedy(400))
+    following = THIRD[: length - 4] + OTHER
+    [reply] = cramped.generate(following, greedy(5))
+    assert reply.stats.cached_tokens == (length - 4) // 16 * 16
+    assert answers([reply]) == answers(alone(undrafted, [following], greedy(5)))
+    assert_idle(cramped)
+
+
+def test_a_shared_start_outlasts_the_long_prompts_that_follow_it(cramped):
+    cramped.reset_prefix_cache()
+    prompts = [THIRD[:100] + own for own in random_prompts(500, 500, 500, seed=1)]
+    assert [cached(cramped, prompt) for prompt in prompts][-1] == 96
+
+
+def test_a_start_that_was_computed_again_serves_the_next_turn(cramped):
+    """Its first copy, which could not be resumed from, is forgotten meanwhile."""
+    cramped.reset_prefix_cache()
+    first, second, more = random_prompts(600, 600, 50, seed=2)
+    cached(cramped, THIRD + first)
+    cached(cramped, THIRD + second)
+    assert cached(cramped, THIRD + second + more) == 896
 
 
 def test_a_state_is_saved_where_two_prompts_part(hybrid):

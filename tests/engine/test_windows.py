@@ -55,8 +55,8 @@ def test_a_sliding_drafts_cache_does_not_grow_with_the_context(tiny_target, slid
 def test_pages_behind_the_window_are_never_read(llm, keeping_all, monkeypatch):
     pool, give_back = llm.engine.pool.windows, WindowPool.give_back
 
-    def spoil(pool, page):
-        give_back(pool, page)
+    def spoil(pool, page, *expendable):
+        give_back(pool, page, *expendable)
         llm.engine.target.caches[1].paged[True][page] = float("nan")
 
     pool.idle_limit = 0

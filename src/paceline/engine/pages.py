@@ -13,6 +13,10 @@ from paceline.engine.slots import Slots
 from paceline.engine.states import StatePool
 from paceline.engine.windows import WindowPool
 
+# Tokens with which a chat template may open a reply, and that the next turn's prompt leaves out:
+# "<think>", "\n\n", "</think>", "\n\n".
+_REPLY_OPENING = 4
+
 
 def _next_key(sequence: Sequence, keys: list[bytes]) -> bytes:
     """Identifies the next full page by its tokens and all those before them."""
@@ -44,13 +48,16 @@ class PagePool(Slots):
             count -= 1
         sequence.page_keys, sequence.computed = keys[:count], count * PAGE_SIZE
         pages = [self.share(key) for key in sequence.page_keys]
-        sequence.place = Place(pages, self.windows.resume(sequence) if self.windows else None)
+        # Later prompts are likely to part from this one where it left the cache, and at its end.
+        last = max(sequence.prompt_length - _REPLY_OPENING, 0) // PAGE_SIZE
+        forks = len(keys) * PAGE_SIZE, last * PAGE_SIZE
+        window_pages = self.windows.resume(sequence, forks) if self.windows else None
+        sequence.place = Place(pages, window_pages)
         if not self.grow(sequence, tokens):
             self._release_pages(sequence)
             return False
         if self.states:
-            state = self.states.resume(sequence, matched=len(keys) * PAGE_SIZE)
-            sequence.place = sequence.place._replace(state=state)
+            sequence.place = sequence.place._replace(state=self.states.resume(sequence, forks))
         return True
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:

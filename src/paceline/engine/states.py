@@ -46,8 +46,8 @@ class StatePool(Slots):
     def can_resume(self, keys: Items[bytes], count: int) -> bool:
         return keys[count - 1] in self.by_key
 
-    def resume(self, sequence: Sequence, matched: int) -> int:
-        """Returns its slot. Its first `matched` tokens have been seen before."""
+    def resume(self, sequence: Sequence, forks: Items[int]) -> int:
+        """Returns its slot. Later prompts may part from it at `forks`."""
         if sequence.computed:
             saved = self.share(sequence.page_keys[-1])
             self.give_back(saved)  # now the last to be overwritten, and then by itself
@@ -55,7 +55,7 @@ class StatePool(Slots):
         else:
             self._copy(None, slot := self.take())
         stops = [sequence.computed]
-        for stop in (matched, (sequence.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE):
+        for stop in sorted(forks):
             if stop - stops[-1] >= _WORTH_A_STEP:
                 stops.append(stop)
         self.marks[sequence] = _Marks(tuple(stops[1:]))

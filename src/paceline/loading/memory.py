@@ -20,6 +20,7 @@ _CACHE_SHARE = 0.6
 _SEQUENCE_SHARE = 0.4
 _SHORTEST_CONTEXT = 256
 _SAVED_STATES = 2  # beyond one for each sequence
+_SAVED_WINDOWS = 2
 _ROLLBACK_ROWS, _FEWEST_ROLLBACK_ROWS = 8, 16  # for each sequence, and in all
 
 
@@ -76,7 +77,8 @@ class Caches:
     def room(self, pages: int, sequences: int) -> Room:
         window_pages = pages
         if window := self.window(pages):
-            window_pages = min(pages, sequences * most_window_pages(window, self.rows))
+            saved = _SAVED_WINDOWS * most_window_pages(window, rows=0)
+            window_pages = min(pages, sequences * most_window_pages(window, self.rows) + saved)
         if not self.target.is_recurrent:
             return Room(pages, window_pages)
         rows = max(sequences * max(_ROLLBACK_ROWS, self.reserved_rows), _FEWEST_ROLLBACK_ROWS)
