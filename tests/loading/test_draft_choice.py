@@ -81,6 +81,13 @@ def test_auto_warns_why_the_known_draft_is_unusable(
     assert fault in caplog.messages[-1]
 
 
+def test_auto_leaves_room_for_the_models_own_cache(known, in_hub, tiny_draft, monkeypatch):
+    in_hub(DRAFT, tiny_draft)
+    monkeypatch.setattr(machine, "available_memory", lambda: 2 * WORKING_BYTES + 1_500_000)
+    assert DRAFT in load(known, "auto", max_model_len=64).description.draft
+    assert load(known, "auto", max_model_len=4096).description.draft == "lookup"
+
+
 @pytest.mark.parametrize("config", [{"method": "dflash"}, {"num_speculative_tokens": 3}])
 def test_auto_does_not_fall_back_from_a_draft_that_settings_ask_for(known, config):
     with pytest.raises(CheckpointError, match=DRAFT):

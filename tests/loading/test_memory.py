@@ -46,7 +46,7 @@ def test_the_default_context_shrinks_to_the_memory_and_says_so(tiny_target, with
     caplog.set_level(logging.INFO, "paceline")
     with_spare(WEIGHT_BYTES + 1000 * TOKEN_BYTES)
     llm = load(tiny_target, max_model_len=None)
-    assert 256 <= llm.max_model_len < 1000
+    assert 700 <= llm.max_model_len < 1000
     [message] = caplog.messages
     assert f"room for a context of {llm.max_model_len} tokens" in message
 

@@ -31,6 +31,7 @@ from paceline.errors import OptionError
 from paceline.loading.draft_choice import DraftChoice, choose_draft
 from paceline.loading.drafts import DEFAULT_WIDTH, Draft, Setting
 from paceline.loading.memory import (
+    SHORTEST_CONTEXT,
     WORKING_BYTES,
     Caches,
     Capacity,
@@ -72,6 +73,8 @@ class Loader:
 
         setting = Setting(self.weights, self.tokenizer, self.backend, options.speculative_config)
         spare = rank.size * (self._available_memory() - 2 * WORKING_BYTES) - self.weight_bytes
+        caches = self._caches(DraftChoice(None, lookup=True))
+        spare -= caches.least_size(options.max_model_len or SHORTEST_CONTEXT)
         self.choice = choose_draft(draft_name, setting, spare)
 
     @property

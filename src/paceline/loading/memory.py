@@ -14,11 +14,11 @@ from paceline.models.cache import Cache, Room
 from paceline.models.config import DecoderConfig, LayerConfig
 
 WORKING_BYTES = 256 << 20  # activations, and packing
-# Of the memory that the weights leave, unless one context needs more.
-_CACHE_SHARE = 0.6
+# Of the memory that the weights leave; the larger share if a reasoning model's reply needs it.
+_CACHE_SHARE, _TIGHT_CACHE_SHARE, _AMPLE_CONTEXT = 0.6, 0.8, 32_768
 # Of the cache, for what each sequence needs whatever its length: a window's pages, and states.
 _SEQUENCE_SHARE = 0.4
-_SHORTEST_CONTEXT = 256
+SHORTEST_CONTEXT = 256
 _SAVED_STATES = 2  # beyond one for each sequence
 _SAVED_WINDOWS = 2
 _ROLLBACK_ROWS, _FEWEST_ROLLBACK_ROWS = 8, 16  # for each sequence, and in all
@@ -106,7 +106,7 @@ def find_capacity(
             f"max_model_len is {wanted}, but should be at most this model's context of {longest}."
         )
     spare = available - weights.target - weights.draft - WORKING_BYTES
-    shortest = options.max_model_len or min(wanted, _SHORTEST_CONTEXT)
+    shortest = options.max_model_len or min(wanted, SHORTEST_CONTEXT)
     if spare < (options.kv_cache_memory_bytes or caches.least_size(shortest)):
         raise _does_not_fit(options, caches, weights, available, shortest)
     if budget := options.kv_cache_memory_bytes:
@@ -119,7 +119,8 @@ def find_capacity(
             )
         most_pages = budget // PAGE_SIZE
     else:
-        budget = max(int(spare * _CACHE_SHARE), caches.least_size(shortest))
+        ample = min(caches.least_size(min(wanted, _AMPLE_CONTEXT)), int(spare * _TIGHT_CACHE_SHARE))
+        budget = max(int(spare * _CACHE_SHARE), ample, caches.least_size(shortest))
         most_pages = caches.pages_for(wanted) * options.max_num_seqs
 
     sequences = _sequences(options, caches, budget, caches.pages_for(shortest), most_pages)
@@ -140,7 +141,7 @@ def plan_memory(
     parts = _parts(weights, cache=keys, states=caches.size(room) - keys)
     summary = (
         f"{parts}, of {_size(available)} available on {caches.backend.device}: room for a "
-        f"context of {context} tokens, and {sequences} requests at a time"
+        f"context of {context} tokens, and {sequences} request{'s' * (sequences > 1)} at a time"
     )
     return MemoryPlan(room, idle_pages, sequences, context, caches.window(pages), summary)
 
@@ -178,10 +179,10 @@ def _does_not_fit(
     advice = f"It would fit with {', or with '.join(remedies)}."
     if not remedies:
         smallest = min([weights.target, *quantized.values()])
-        least = smallest + caches.least_size(_SHORTEST_CONTEXT) + WORKING_BYTES
+        least = smallest + caches.least_size(SHORTEST_CONTEXT) + WORKING_BYTES
         settings = [f"quantization={name!r}" for name in list(quantized)[-1:]]
         settings += ["draft='lookup'"] * bool(weights.draft)
-        settings.append(f"max_model_len={_SHORTEST_CONTEXT}")
+        settings.append(f"max_model_len={SHORTEST_CONTEXT}")
         advice = f"With {', '.join(settings)} it would take {_size(least)}."
         advice += " Free some memory, or choose a smaller model." * (least > available)
     return MemoryLimitError(
