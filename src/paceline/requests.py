@@ -4,7 +4,7 @@ import copy
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from collections.abc import Sequence as Items
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
@@ -26,13 +26,21 @@ from paceline.text.tools import ChatSettings, Tools
 if TYPE_CHECKING:
     from paceline.sampling.compiler import GrammarCompiler
 
-__all__ = ["ChatSettings", "Conversation", "Prompt", "Requests", "is_token", "listed"]
-
 Conversation: TypeAlias = Items[Mapping[str, Any]]
 Prompt: TypeAlias = str | Items[int]
 T = TypeVar("T")
 
 _LONGEST_TOKEN = 256  # characters; text longer than a context of these is refused unread
+
+
+class ContextLengthError(RequestError):
+    """Clients of the API look for its first words, to know that they should trim."""
+
+    def __init__(self, context: int, size: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens, and the prompt has {size}, "
+            "which leaves no room for a reply. Shorten it, or raise max_model_len."
+        )
 
 
 class _Once(Generic[T]):
@@ -97,32 +105,55 @@ class Requests:
 
         With `chat`, the reply is parsed, and held to its tools.
         """
+        return self.sequences([prompt_ids], params, [choice], chat, speculate)[0]
+
+    def sequences(
+        self,
+        prompts: Iterable[list[int]],
+        params: SamplingParams | None,
+        choices: Items[int],
+        chat: ChatSettings | None,
+        speculate: bool,
+    ) -> list[Sequence]:
+        """Each of the choices for each prompt in turn. What they share is worked out once."""
         now = self.clock()
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"params should be a SamplingParams, not {type(params).__name__}.")
         params = (params or SamplingParams()).over(self.defaults)
         params.check_vocabulary(self.vocab_size)
-        self._check_prompt(prompt_ids)
-        parser, grammar = self._frame(prompt_ids, params, chat)
-        sampler = Sampler(params, prompt_ids, self.end_tokens, choice, grammar)
+        sequences: list[Sequence] = []
+        for prompt in prompts:
+            self._check_prompt(prompt)
+            if chat or not sequences:  # only a chat's grammar depends on its prompt
+                new_parser, grammar = self._frame(prompt, params, chat)
+            room = self.max_model_len - len(prompt)
+            limit = min(params.max_tokens or room, room)
+            for choice in choices:
+                sampler = self._sampler(params, prompt, choice, grammar)
+                text = TextStream(self.tokenizer, prompt, params.stop)
+                parser = new_parser() if new_parser else None
+                sequences.append(Sequence(prompt, sampler, text, limit, now, parser, speculate))
+        return sequences
+
+    def _sampler(
+        self, params: SamplingParams, prompt: list[int], choice: int, grammar: Grammar | None
+    ) -> Sampler:
+        sampler = Sampler(params, prompt, self.end_tokens, choice, grammar and grammar.fork())
         if params.min_tokens and len(sampler.end_tokens) == self.vocab_size:
             raise RequestError(
                 "Every token is a stop token, so min_tokens leaves none to choose. "
                 "Shorten stop_token_ids, or leave min_tokens out."
             )
-        text = TextStream(self.tokenizer, prompt_ids, params.stop)
-        room = self.max_model_len - len(prompt_ids)
-        max_tokens = min(params.max_tokens or room, room)
-        return Sequence(prompt_ids, sampler, text, max_tokens, now, parser, speculate)
+        return sampler
 
     def _frame(
         self, prompt: list[int], params: SamplingParams, chat: ChatSettings | None
-    ) -> tuple[ReplyParser | None, Grammar | None]:
-        rules, parser = self._format.get().rules() if chat else Rules(), None
+    ) -> tuple[Callable[[], ReplyParser] | None, Grammar | None]:
+        rules, new_parser = self._format.get().rules() if chat else Rules(), None
         start = params.structured_outputs.rule(rules) if params.structured_outputs else None
         if chat:
-            parser, start = self._format.get().frame(prompt, chat, rules, start)
-        return parser, self._compiler.get().start(rules.grammar(start)) if start else None
+            new_parser, start = self._format.get().frame(prompt, chat, rules, start)
+        return new_parser, self._compiler.get().start(rules.grammar(start)) if start else None
 
     def _make_compiler(self) -> "GrammarCompiler":
         from paceline.sampling.compiler import GrammarCompiler
@@ -133,10 +164,7 @@ class Requests:
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if len(prompt) >= self.max_model_len:
-            raise RequestError(
-                f"The prompt has {len(prompt)} tokens, which leaves no room for a reply in a "
-                f"context of {self.max_model_len}. Shorten it, or raise max_model_len."
-            )
+            raise ContextLengthError(self.max_model_len, f"{len(prompt)} tokens")
         if (stray := next((t for t in prompt if not 0 <= t < self.vocab_size), None)) is not None:
             raise RequestError(
                 f"The prompt has the token {stray}, but this model's are 0 to "
@@ -145,10 +173,7 @@ class Requests:
 
     def _check_text_length(self, characters: int) -> None:
         if characters > _LONGEST_TOKEN * self.max_model_len:
-            raise RequestError(
-                f"The prompt has {characters} characters, far more than the context of "
-                f"{self.max_model_len} tokens holds. Shorten it."
-            )
+            raise ContextLengthError(self.max_model_len, f"{characters} characters")
 
 
 def _end_tokens(checkpoint: Checkpoint, generation: Mapping[str, Any]) -> list[int]:

@@ -2,7 +2,11 @@
 
 import json
 import re
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise, product
+from string import ascii_lowercase, digits
 
 import jsonschema
 import numpy as np
@@ -53,6 +57,7 @@ def structured(form=None, **fields):
         ({"regex": r"\d{3}/[a-cé]+?x"}, "[0-9]{3}/[a-cé]+x"),
         ({"regex": ""}, ""),
         ({"choice": ["a", 'a"b', "🙂\n", ""]}, 'a|a"b|🙂\n|'),
+        ({"choice": ["\0\x7f\u2028"]}, "\0\x7f\u2028"),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= [0-9] ("+" [0-9])?'}, r"\d(\+\d)?"),
     ],
@@ -251,6 +256,7 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(30000)) +
         ({"grammar": "???"}, "neither Lark"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": CHAIN}, "too complex"),
+        ({"json": {"$ref": "#"}}, "at its start.*recursion"),
         ({"json": {"type": "string", "format": "colour"}}, "format: colour"),
         ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
@@ -260,6 +266,24 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(30000)) +
 def test_what_cannot_be_enforced_is_refused(plain, form, message):
     with pytest.raises(RequestError, match=message):
         plain.generate([1], structured(form))
+
+
+def test_a_short_chain_of_rules_needs_no_stack_of_its_callers(plain):
+    names = ["start", *map("".join, product(ascii_lowercase, ascii_lowercase + digits)), '"a"']
+    params = structured({"grammar": "".join(f"{a}:{b}\n" for a, b in pairwise(names))})
+    usual = threading.stack_size(1 << 20)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(plain.generate, [1], params).result()[0].text == "a"
+    finally:
+        assert threading.stack_size(usual) == 1 << 20
+
+
+def test_choices_share_one_grammar_and_each_has_its_own_place_in_it(plain, monkeypatch):
+    written = spy(monkeypatch, Rules, "grammar")
+    sequences = plain.requests.sequences([[1], [2]], structured(), range(2), None, True)
+    assert len(written) == 1
+    assert len({id(each.sampler.grammar.matcher) for each in sequences}) == 4
 
 
 def test_a_long_list_of_choices_is_no_burden(plain):

@@ -48,6 +48,8 @@ def test_a_reply_is_the_librarys_whole_or_streamed_with_a_draft_or_without(both,
         assert [part.delta.role for part in parts] == ["assistant"] + [None] * (len(parts) - 1)
         assert [part.finish_reason for part in parts[:-1]] == [None] * (len(parts) - 1)
         assert parts[-1].finish_reason == expected.finish_reason
+    forced = EOS in fields.get("logit_bias", ())  # by a bias that the draft does not see
+    assert choice.stats["accepted"] > 0 or forced or len(choice.token_ids) < 9
 
 
 def test_replies_fit_the_clients_own_types(with_draft):
@@ -67,14 +69,21 @@ def test_replies_fit_the_clients_own_types(with_draft):
     assert last["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
 
 
-def test_the_clients_stream_helper_rebuilds_the_whole_reply(with_draft):
+def test_the_clients_stream_helper_rebuilds_every_choice(with_draft):
     fields = {"model": MODEL, "messages": HELLO, "max_completion_tokens": 20, "logprobs": True}
-    [whole] = with_draft.client.chat.completions.create(**fields).choices
+    fields |= {"n": 3, "temperature": 1.0, "seed": 1, "extra_body": {"ignore_eos": True}}
+    wholes = with_draft.client.chat.completions.create(**fields).choices
     with with_draft.client.chat.completions.stream(**fields) as stream:
-        [rebuilt] = stream.until_done().current_completion_snapshot.choices
-    assert rebuilt.message.content == whole.message.content
-    assert len(whole.logprobs.content) == 20
-    assert rebuilt.logprobs.content == whole.logprobs.content
+        choices = stream.until_done().current_completion_snapshot.choices
+    for rebuilt, whole in zip(choices, wholes, strict=True):
+        assert rebuilt.message.content == whole.message.content
+        assert len(whole.logprobs.content) == 20
+        assert rebuilt.logprobs.content == whole.logprobs.content
+
+
+def test_a_top_p_of_zero_keeps_the_likeliest_token(with_draft):
+    greedy, narrow = ask(with_draft), ask(with_draft, temperature=2, top_p=0)
+    assert narrow.choices[0].token_ids == greedy.choices[0].token_ids
 
 
 def test_usage_counts_the_prompt_once_and_the_drafts_guesses(with_draft, plain):
@@ -93,7 +102,8 @@ def test_usage_can_come_with_every_event(with_draft):
     tokens = 0
     for chunk in ask(with_draft, stream=True, stream_options=options):
         tokens += sum(len(choice.token_ids) for choice in chunk.choices)
-        assert chunk.usage.completion_tokens == tokens > 0
+        assert chunk.usage.completion_tokens == tokens
+    assert tokens > 0
 
 
 def test_choices_differ_from_each_other_but_not_with_a_draft(both):

@@ -1,7 +1,9 @@
 """Many clients at once, and those that leave, stall or fail."""
 
 import json
+import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -101,6 +103,28 @@ def test_a_full_queue_answers_429_until_a_place_is_free(held):
     assert served.metric("http_responses_total", status="429") == 1
 
 
+def test_a_request_that_is_still_being_tokenized_has_a_place_in_the_queue(
+    serve, tiny_target, monkeypatch
+):
+    served = serve(load(tiny_target, max_num_seqs=1), max_queued=0)
+    begun, resume = threading.Event(), threading.Event()
+
+    def encode_slowly(text):
+        begun.set()
+        resume.wait(60)
+        return [1]
+
+    monkeypatch.setattr(served.llm.tokenizer, "encode", encode_slowly)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(complete, served)
+        begun.wait(60)
+        status = served.http.post("/v1/completions", json={"prompt": [1], "max_tokens": 1})
+        resume.set()
+    assert status.status_code == 429
+    assert slow.result().choices
+    assert complete(served).choices
+
+
 def test_a_client_that_reads_nothing_holds_up_nobody_and_keeps_no_pages(serve, plain):
     served = serve(plain)
     served.server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
@@ -127,13 +151,13 @@ def test_the_first_token_is_sent_at_once_and_a_silent_stream_is_kept_alive(held,
 
 
 @pytest.mark.parametrize("part", ["sampler", "pass"])
-def test_one_requests_failure_fails_only_that_request(held, plain, monkeypatch, part):
+def test_one_requests_failure_fails_only_that_request(held, plain, monkeypatch, caplog, part):
     served, gate = held()
     engine, poison = served.llm.engine, [66, 6, 6]
     run = engine.target.run
 
     def fail(*arguments):
-        raise RuntimeError("a bug")
+        raise RuntimeError(f"a bug with {poison}")
 
     def run_unless_poisoned(batch):
         for sequence in engine.scheduler.running:
@@ -155,6 +179,8 @@ def test_one_requests_failure_fails_only_that_request(held, plain, monkeypatch, 
     with pytest.raises(openai.InternalServerError):
         complete(served, poison, **fields)
     assert served.metric("request_success_total", finished_reason="error") == 2
+    assert "in fail" in caplog.text
+    assert str(poison) not in caplog.text
     assert served.http.get("/health").is_success
     wait_until_idle(served)
 
@@ -171,10 +197,12 @@ def test_health_fails_while_no_step_succeeds(serve, plain, monkeypatch):
     assert served.http.get("/health").is_success
 
 
-def test_a_drain_that_runs_out_of_time_ends_each_reply_with_an_error(held):
-    served, _ = held(shutdown_timeout=0)
+@pytest.mark.parametrize(("timeout", "signals"), [(0, 1), (600, 2)])
+def test_a_timeout_or_a_second_signal_ends_a_drain_with_an_error(held, timeout, signals):
+    served, _ = held(shutdown_timeout=timeout)
     with complete(served, stream=True) as chunks:
-        served.server.should_exit = True
+        for _ in range(signals):
+            served.server.handle_exit(signal.SIGINT, None)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(chunks)
 

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect
 
-from paceline import LLM, SamplingParams
+from paceline import SamplingParams
 from support.browser import CHAT, ChatPage, chromium, ending, event, reply
+from support.engines import load
 from support.servers import serving, wait_until
 
 KEY = "open-sesame"
@@ -74,8 +75,7 @@ RENDER = """async (texts) => {
 @pytest.fixture(scope="module")
 def llm(tiny_target):
     """A model that drafts for itself, and so guesses well."""
-    config = {"num_speculative_tokens": 3}
-    return LLM(tiny_target, draft=tiny_target, speculative_config=config, max_model_len=512)
+    return load(tiny_target, tiny_target, {"num_speculative_tokens": 3}, max_model_len=512)
 
 
 @pytest.fixture(scope="module")
@@ -344,7 +344,7 @@ def test_a_reply_that_breaks_off_keeps_its_text(chat):
 
 
 def test_the_key_is_asked_for_and_stays_out_of_urls(browser, tiny_target):
-    llm = LLM(tiny_target, draft="none", max_model_len=64)
+    llm = load(tiny_target, max_model_len=64)
     with serving(llm, api_key=KEY) as server, opened(browser, server.url) as chat:
         chat.button("Cancel").click()
         expect(chat.problem).to_contain_text("needs an API key")

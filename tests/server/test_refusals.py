@@ -1,5 +1,7 @@
 """Bad requests get OpenAI's error, naming the cause, and never a 500."""
 
+import codecs
+import gzip
 import json
 
 import openai
@@ -8,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.server import body, schemas
-from support.servers import MODEL, RAW_COMPLETIONS
+from support.servers import MODEL, RAW_COMPLETIONS, wait_until
 
 pytestmark = RAW_COMPLETIONS
 
@@ -96,9 +98,10 @@ def test_fields_that_cannot_change_the_answer_are_let_through(with_draft):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_client_raises_its_own_errors_with_their_field_and_code(with_draft, stream):
     create = with_draft.client.completions.create
-    with pytest.raises(openai.BadRequestError, match="1024 tokens") as caught:
-        create(model=MODEL, prompt=[1] * 1024, stream=stream)
-    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
+    for prompt in ([1] * 1024, "a" * 10**6):
+        with pytest.raises(openai.BadRequestError, match="context length is 1024") as caught:
+            create(model=MODEL, prompt=prompt, stream=stream)
+        assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
     with pytest.raises(openai.BadRequestError) as caught:
         create(model=MODEL, prompt="a", top_p=2, stream=stream)
     assert caught.value.param == "top_p"
@@ -111,6 +114,20 @@ def test_the_client_raises_its_own_errors_with_their_field_and_code(with_draft, 
 )
 def test_a_body_should_be_a_json_object(with_draft, content):
     assert "The body" in error_of(with_draft.http.post(TEXT, content=content))["message"]
+
+
+def test_a_byte_order_mark_is_skipped_and_compression_is_refused_by_name(with_draft):
+    content = json.dumps(GOOD[TEXT]).encode()
+    assert with_draft.http.post(TEXT, content=codecs.BOM_UTF8 + content).is_success
+    packed = {"content": gzip.compress(content), "headers": {"Content-Encoding": "gzip"}}
+    assert "compressed" in error_of(with_draft.http.post(TEXT, **packed), 415)["message"]
+
+
+def test_an_error_that_quotes_the_request_holds_no_escape_code(with_draft):
+    fields = GOOD[TEXT] | {"structured_outputs": {"regex": "(\x1b[31m"}}
+    message = error_of(with_draft.http.post(TEXT, json=fields))["message"]
+    assert message.isprintable()
+    assert r"\x1b[31m" in message
 
 
 def test_a_body_past_a_limit_is_refused_whether_or_not_it_states_its_size(with_draft, monkeypatch):
@@ -128,11 +145,12 @@ def test_a_wrong_path_or_method_says_where_the_api_is(with_draft):
     error_of(with_draft.http.get(CHAT), 405)
 
 
-def test_a_bug_while_preparing_is_a_500_that_quotes_nothing(with_draft, monkeypatch):
+def test_a_bug_while_preparing_is_a_500_that_quotes_nothing(with_draft, monkeypatch, caplog):
     monkeypatch.setattr(with_draft.llm.tokenizer, "encode", lambda prompt: {}[prompt])
     error = error_of(with_draft.http.post(TEXT, json=GOOD[TEXT]), 500)
     assert error["type"] == "server_error"
-    assert "Once" not in error["message"]
+    wait_until(lambda: "KeyError" in caplog.text)
+    assert "Once" not in error["message"] + caplog.text
 
 
 ANY_JSON = st.recursive(

@@ -62,7 +62,7 @@ def ask(serve, models):
             for chunk in completions.create(**fields, stream=True):
                 state.handle_chunk(chunk)
             summaries += map(summary, [whole, *state.current_completion_snapshot.choices])
-        assert whole.stats["drafted"] > 0
+        assert whole.stats["accepted"] > 0
         assert summaries[1:] == summaries[:1] * 3
         return summaries[0]
 
@@ -124,6 +124,32 @@ def test_a_reply_can_be_sent_back_as_history(serve, models, spelling):
     tokens = served.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()
     prompt = served.llm.tokenizer.decode(tokens["tokens"])
     assert all(word in prompt for word in ("Pondered", "Oslo", "Sunny"))
+
+
+@pytest.mark.parametrize("thought", ["", "<think>\nHmm.\n</think>"])
+def test_usage_counts_the_reasoning_with_its_markers(serve, models, thought):
+    llm = models[0]
+    served = serve(reciting(llm, thought + "Yes.", len(llm.requests.encode_chat(HELLO))))
+    usage = served.client.chat.completions.create(model=MODEL, messages=HELLO).usage
+    assert usage.completion_tokens_details.reasoning_tokens == len(llm.tokenizer.encode(thought))
+
+
+def test_the_clients_helpers_run_a_whole_tool_loop(serve, plain):
+    create = serve(plain).client.chat.completions
+    fields = {"model": MODEL, "tools": [openai.pydantic_function_tool(Verdict)]}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Judge."}]},
+        {"role": "user", "content": "Grass", "name": "a_user"},
+    ]
+    settings = {"tool_choice": "required", "parallel_tool_calls": False}
+    with create.stream(messages=messages, **fields, **settings) as stream:
+        [done] = (e for e in stream if e.type == "tool_calls.function.arguments.done")
+        message = stream.get_final_completion().choices[0].message
+    [call] = message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Verdict)
+    assert done.parsed_arguments == call.function.parsed_arguments
+    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "Noted"}]
+    assert create.parse(messages=messages, **fields, **settings).choices[0].message.tool_calls
 
 
 def test_the_clients_parse_helper_gets_its_model(both):

@@ -81,7 +81,7 @@ def declared(tmp_path_factory):
 def parse(llm, text, *cuts):
     """The parts of a text that comes in pieces, with no model and no grammar."""
     reply_format = ReplyFormat(llm.tokenizer)
-    parser, _ = reply_format.frame([], ChatSettings(TOOLS), reply_format.rules(), None)
+    parser = reply_format.frame([], ChatSettings(TOOLS), reply_format.rules(), None)[0]()
     marked, reads = parser._markers.mark(text), []
     for start, end in pairwise([0, *cuts, None]):
         parser.push(None, marked[start:end], 0, last=end is None)

@@ -3,7 +3,9 @@
 import functools
 import subprocess
 import sys
+import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -14,7 +16,9 @@ from paceline.text.tokenizer import Tokenizer
 
 KEPT_GRAMMARS = 32
 
-_HARMLESS_LENGTH = 8_000  # characters; too few to spell a chain that would overflow the stack
+# llguidance follows references by recursion, so a long chain of them kills its process.
+_STACK = 32 << 20  # bytes; a thread may get only 2 MiB, which a chain of 1,000 rules overflows
+_HARMLESS_LENGTH = 8_000  # characters; too few to spell a chain that would overflow that
 
 
 class GrammarCompiler:
@@ -23,14 +27,25 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._vocab_size, self._end_tokens = vocab_size, end_tokens
         self._tokens = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_tokens)))
-        self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
+        self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile_safely)
+        self._starting = threading.Lock()
 
     def start(self, grammar: str) -> Grammar:
         return self._compiled(grammar).fork()
 
-    def _compile(self, grammar: str) -> Grammar:
+    def _compile_safely(self, grammar: str) -> Grammar:
         if len(grammar) > _HARMLESS_LENGTH:
             _try_apart(grammar)
+        with ThreadPoolExecutor(1, "paceline-grammar") as thread:
+            with self._starting:  # the size is a setting of the whole process
+                usual = threading.stack_size(_STACK)
+                try:
+                    compiled = thread.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, grammar: str) -> Grammar:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
         # A warning means that something was ignored.
@@ -44,9 +59,11 @@ class GrammarCompiler:
 
 
 def _try_apart(grammar: str) -> None:
-    """llguidance follows references by recursion, so a long chain of them kills its process."""
+    """In a process group of its own, or a Ctrl-C that drains the server would look like a crash."""
     command = [sys.executable, "-P", trial.__file__]
-    result = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
+    result = subprocess.run(
+        command, input=grammar.encode(), capture_output=True, check=False, process_group=0
+    )
     if result.returncode < 0:  # a signal
         raise RequestError(
             f"The schema or grammar is too complex: it takes over {trial.SECONDS} seconds to "
@@ -80,10 +97,13 @@ class _Vocabulary:
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this, in the middle of a text."""
         for lead in ("", "\n"):  # SentencePiece puts a space before a text
-            tokens, spelled = self._tokenizer.encode(lead + text.decode(), start=False), b""
-            for first in reversed(range(len(tokens))):
-                if not (own := self._texts[min(tokens[first], self.eos_token_id)]):
+            tokens = self._tokenizer.encode(lead + text.decode(), start=False)
+            first, left = len(tokens), len(text)
+            while first and left:
+                own = self._texts[min(tokens[first - 1], self.eos_token_id)]
+                if not (own and text.endswith(own, 0, left)):
                     break
-                if (spelled := own + spelled) == text:
-                    return tokens[first:]
+                first, left = first - 1, left - len(own)
+            if not left:
+                return tokens[first:]
         return [self._bytes[byte] for byte in text if byte in self._bytes]

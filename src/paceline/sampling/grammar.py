@@ -65,7 +65,10 @@ class Grammar:
     def _check(self) -> None:
         if self.matcher.is_error():
             reason = summary(self.matcher.get_error())
-            raise RequestError(f"The grammar failed during the reply: {reason}. Simplify it.")
+            when = "during the reply" if self.tokens else "at its start"
+            raise RequestError(
+                f"The grammar failed {when}: {reason}. Simplify it, and let any recursion end."
+            )
 
 
 def allowed_mask(matcher: "LLMatcher", vocab_size: int) -> np.ndarray:

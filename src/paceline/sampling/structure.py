@@ -18,7 +18,7 @@ class Structure(BaseModel):
     json_schema: Annotated[dict[str, Any] | None, Field(alias="json")] = None
     json_object: Literal[True] | None = None
     regex: str | None = None
-    choice: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    choice: Annotated[tuple[str, ...], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None  # Lark or GBNF
 
     @field_validator("*", mode="before")

@@ -7,7 +7,7 @@ import threading
 from llguidance import LLMatcher, LLTokenizer
 
 SECONDS = 5  # of processor time, so that a busy machine refuses no more than an idle one
-_STACK = 4 << 20  # bytes: half a thread's usual, so what passes here has room to spare
+_STACK = 4 << 20  # bytes: far less than the real compile gets, so what passes here has room
 
 
 def _compile(grammar: str) -> None:

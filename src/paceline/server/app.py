@@ -14,6 +14,7 @@ from paceline.errors import PacelineError
 from paceline.llm import LLM
 from paceline.server.endpoints import Endpoints
 from paceline.server.errors import error_response
+from paceline.server.failures import logging_failures
 from paceline.server.guards import Guards
 from paceline.server.metrics import Metrics
 from paceline.server.runner import Runner
@@ -41,7 +42,7 @@ def create_app(llm: LLM, runner: Runner, settings: Settings, loopback: bool) -> 
     for kind in (PacelineError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, error_response)
 
-    app: ASGIApp = Guards(api, settings, loopback)
+    app: ASGIApp = Guards(logging_failures(api), settings, loopback)
     if settings.allowed_origins:  # outside the guards: a browser's preflight carries no key
         app = CORSMiddleware(
             app, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]

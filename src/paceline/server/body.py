@@ -1,5 +1,6 @@
 """Reads a request's JSON, within limits on its size and depth."""
 
+import codecs
 from typing import Any
 
 from pydantic_core import from_json
@@ -13,12 +14,14 @@ MAX_SEPARATORS = 2**20  # bounds the values: the parser holds the GIL while it m
 
 
 async def read_body(request: Request) -> bytearray:
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise ApiError(415, "The body is compressed. Send it as plain JSON.")
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for part in request.stream():
         body += part
         _check_size(len(body))
-    return body
+    return body.removeprefix(codecs.BOM_UTF8)  # Windows tools write one
 
 
 def parse_object(body: bytes | bytearray) -> dict[str, Any]:

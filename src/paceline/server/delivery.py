@@ -90,20 +90,23 @@ class Delivery(Response):
     async def _stream(self, send: Send) -> None:
         reply = self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        last = ""
+        # It waits for the first token, so that no client times it as that.
+        opening, last = _framed(*reply.opening_events()), ""
         try:
             async for news in self._arrivals():
-                events = "".join(_event(reply.event(*each)) for each in news.items())
+                events = "".join(_framed(*reply.events(*each)) for each in news.items())
+                if events:
+                    events, opening = opening + events, ""
                 if self._unfinished:
                     body = (events or ": keep-alive\n\n").encode()
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 else:
                     usage = reply.fields.stream_options.include_usage
-                    last = events + (_event(reply.usage_event()) if usage else "")
+                    last = events + (_framed(reply.usage_event()) if usage else "")
         except ApiError as error:
-            last = _event(error.body())
+            last = _framed(error.body())
         await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
 
 
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {_encode(data)}\n\n"
+def _framed(*events: dict[str, Any]) -> str:
+    return "".join(f"data: {_encode(event)}\n\n" for event in events)

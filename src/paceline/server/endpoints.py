@@ -100,14 +100,18 @@ class Endpoints:
         self, request: Request, prepare: Callable[[dict[str, Any]], Reply]
     ) -> Response:
         received = self._llm.engine.clock()
-        self._runner.check_room()
         reply = await self._on_worker(request, prepare)
         return Delivery(reply, self._runner, self._metrics, received)
 
     async def _on_worker(self, request: Request, work: Callable[[dict[str, Any]], T]) -> T:
         body = await read_body(request)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._workers, lambda: work(parse_object(body)))
+
+        def run() -> T:
+            self._runner.check_open()  # or a backlog would hold up the exit
+            return work(parse_object(body))
+
+        with self._runner.preparing():
+            return await asyncio.get_running_loop().run_in_executor(self._workers, run)
 
     def _served(self, fields: Fields) -> str:
         name = fields.model or self._names[0]

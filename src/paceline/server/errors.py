@@ -30,9 +30,9 @@ class ApiError(PacelineError):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {
             "error": {
-                "message": str(self)[:_LONGEST_MESSAGE],
+                "message": _printable(str(self)),
                 "type": _TYPES.get(self.status, kind),
-                "param": self.param and self.param[:_LONGEST_MESSAGE],
+                "param": self.param and _printable(self.param),
                 "code": self.code,
             }
         }
@@ -58,11 +58,16 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "The connection closed before the request's end. Send it again.")
     message = f"The server failed ({type(error).__name__}). Its log has the details."
-    return ApiError(500, message, headers={"Connection": "close"})  # as uvicorn is about to
+    return ApiError(500, message)
 
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
     return as_api_error(error).response()
+
+
+def _printable(text: str) -> str:
+    """Clients print it. A template or a grammar may quote escape codes, or half a character."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_LONGEST_MESSAGE])
 
 
 def _refused_field(cause: BaseException | None) -> str | None:

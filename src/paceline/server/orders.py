@@ -2,12 +2,14 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.engine.sequence import Sequence
 from paceline.llm import LLM
-from paceline.requests import ChatSettings
+from paceline.requests import ContextLengthError
 from paceline.sampling.params import SamplingParams
 from paceline.server.errors import ApiError, bad_field
 from paceline.server.schemas import (
@@ -18,7 +20,7 @@ from paceline.server.schemas import (
     GenerationFields,
     SamplingFields,
 )
-from paceline.text.tools import check_tools
+from paceline.text.tools import ChatSettings, check_tools
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,15 @@ class Order:
 def chat_order(llm: LLM, fields: ChatFields) -> Order:
     params = _params(fields)
     chat = _chat_settings(fields)
-    prompt = encode_conversation(llm, fields)
-    _check_fit(llm, prompt, "messages")
-    return Order(fields, _sequences(llm, fields, [prompt], params, chat))
+    with _too_long_is("messages"):
+        prompt = encode_conversation(llm, fields)
+        return Order(fields, _sequences(llm, fields, [prompt], params, chat))
 
 
 def completion_order(llm: LLM, fields: CompletionFields) -> Order:
-    params = _params(fields)
-    prompts = [llm.requests.encode(prompt) for prompt in fields.prompts]
-    for prompt in prompts:
-        _check_fit(llm, prompt, "prompt")
-    sequences = _sequences(llm, fields, prompts, params, None)
+    prompts = map(llm.requests.encode, fields.prompts)  # lazily: one bad prompt spares the rest
+    with _too_long_is("prompt"):
+        sequences = _sequences(llm, fields, prompts, _params(fields), None)
     if not fields.echo:
         return Order(fields, sequences)
     texts = [p if isinstance(p, str) else llm.tokenizer.decode(p) for p in fields.prompts]
@@ -86,6 +86,8 @@ def _chat_settings(fields: ChatFields) -> ChatSettings:
 def _params(fields: GenerationFields) -> SamplingParams:
     values = {name: getattr(fields, name) for name in SamplingFields.model_fields}
     values["max_tokens"] = fields.max_completion_tokens or fields.max_tokens
+    if fields.top_p == 0:  # OpenAI allows it, and keeps the likeliest token
+        values |= {"top_p": 1, "top_k": 1}
     if fields.response_format and (structure := fields.response_format.structured_outputs()):
         if fields.structured_outputs:
             message = "response_format and structured_outputs are both set. Give one."
@@ -99,31 +101,22 @@ def _params(fields: GenerationFields) -> SamplingParams:
     return SamplingParams(**values, logprobs=fields.alternatives)
 
 
-def _check_fit(llm: LLM, prompt: list[int], name: str) -> None:
-    """Clients look for this code, and for its first words, to know that they should trim."""
-    if len(prompt) >= llm.max_model_len:
-        raise ApiError(
-            400,
-            f"This model's maximum context length is {llm.max_model_len} tokens, and the prompt "
-            f"has {len(prompt)}, which leaves no room for a reply. Shorten it.",
-            "context_length_exceeded",
-            name,
-        )
+@contextmanager
+def _too_long_is(field: str) -> Iterator[None]:
+    try:
+        yield
+    except ContextLengthError as error:
+        raise ApiError(400, str(error), "context_length_exceeded", field) from None
 
 
 def _sequences(
     llm: LLM,
     fields: GenerationFields,
-    prompts: list[list[int]],
+    prompts: Iterable[list[int]],
     params: SamplingParams,
     chat: ChatSettings | None,
 ) -> list[Sequence]:
-    requests = llm.requests
-    sequences = [
-        requests.sequence(prompt, params, choice, chat, fields.speculate)
-        for prompt in prompts
-        for choice in range(fields.n)
-    ]
+    sequences = llm.requests.sequences(prompts, params, range(fields.n), chat, fields.speculate)
     if salt := fields.cache_salt if fields.cache_prompt else secrets.token_hex():
         digest = hashlib.sha256(salt.encode()).digest()
         for sequence in sequences:

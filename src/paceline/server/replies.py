@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from paceline.outputs import Chunk, Stats, ToolCall
@@ -34,11 +35,11 @@ class Reply(ABC):
         choices = [self._choice(index, chunks[index]) for index in sorted(chunks)]
         return {**self._head, "choices": choices, "usage": self._usage()}
 
-    def event(self, index: int, chunk: Chunk) -> dict[str, Any]:
-        event = {**self._head, "choices": [self._choice(index, chunk)]}
-        if (options := self.fields.stream_options).include_usage:
-            event["usage"] = self._usage() if options.continuous_usage_stats else None
-        return event
+    def opening_events(self) -> list[dict[str, Any]]:
+        return []
+
+    def events(self, index: int, chunk: Chunk) -> list[dict[str, Any]]:
+        return [self._event(index, chunk)]
 
     def usage_event(self) -> dict[str, Any]:
         return {**self._head, "choices": [], "usage": self._usage()}
@@ -48,6 +49,12 @@ class Reply(ABC):
 
     @abstractmethod
     def _new_logprobs(self, alternatives: int) -> ChatLogprobs | TextLogprobs: ...
+
+    def _event(self, index: int, chunk: Chunk) -> dict[str, Any]:
+        event = {**self._head, "choices": [self._choice(index, chunk)]}
+        if (options := self.fields.stream_options).include_usage:
+            event["usage"] = self._usage() if options.continuous_usage_stats else None
+        return event
 
     def _choice(self, index: int, chunk: Chunk) -> dict[str, Any]:
         fields, end = self.fields, chunk.completion
@@ -76,6 +83,7 @@ class Reply(ABC):
         """A prompt counts once, however many choices it has."""
         n, stats = self.fields.n, self._stats
         prompt = sum(sequence.prompt_length for sequence in self.order.sequences[::n])
+        parsers = (self.order.sequences[index].parser for index in stats)
         accepted = sum(each.accepted for each in stats.values())
         drafted = sum(each.drafted for each in stats.values())
         return {
@@ -88,6 +96,7 @@ class Reply(ABC):
             "completion_tokens_details": {
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": drafted - accepted,
+                "reasoning_tokens": sum(parser.reasoning_tokens for parser in parsers if parser),
             },
         }
 
@@ -96,6 +105,17 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     streamed_object = "chat.completion.chunk"
+
+    def opening_events(self) -> list[dict[str, Any]]:
+        """Each choice's role, alone and in order. The official client's helper relies on that."""
+        return [self._event(index, Chunk("", [])) for index in range(self.fields.n)]
+
+    def events(self, index: int, chunk: Chunk) -> list[dict[str, Any]]:
+        """The finish is alone too, or that helper never reports a last call as done."""
+        events = [self._event(index, replace(chunk, completion=None))]
+        if chunk.completion:
+            events.append(self._event(index, Chunk("", [], chunk.completion)))
+        return events
 
     def _content(self, index: int, chunk: Chunk, first: bool) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": ""} if first else {}

@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeAlias
 
 from paceline.engine.engine import Engine
 from paceline.engine.sequence import Sequence
-from paceline.errors import PacelineError
 from paceline.outputs import Chunk
 from paceline.server.errors import ApiError, as_api_error
+from paceline.server.failures import log_failure
 
 logger = logging.getLogger("paceline.server")
 
@@ -61,6 +62,7 @@ class Runner:
         self._most_running = engine.scheduler.most_running
         self._capacity = self._most_running + max_queued
         self._seats: dict[Job, int] = {}  # the loop's count of each job's unfinished sequences
+        self._preparing = 0  # requests that are not yet jobs
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="paceline-engine", daemon=True)
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -93,15 +95,23 @@ class Runner:
             job.news.put_nowait(_shutting_down())
             self.cancel(job)
 
-    def check_room(self) -> None:
+    def check_open(self) -> None:
+        """Any thread may ask."""
         if self._closed:
             raise _shutting_down()
-        if sum(self._seats.values()) >= self._capacity:
-            message = "The queue is full. Try again shortly, or raise --max-queued."
-            raise ApiError(429, message, "queue_full", headers={"Retry-After": "1"})
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Holds a place in the queue for a request that waits to be tokenized or compiled."""
+        self._check_room()
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
 
     def submit(self, job: Job) -> None:
-        self.check_room()
+        self._check_room()
         self._seats[job] = len(job.sequences)
         self._errands.put(lambda: self._add(job))
 
@@ -109,6 +119,12 @@ class Runner:
         """Frees the job's pages before the next step."""
         if self._seats.pop(job, 0):
             self._errands.put(lambda: self._drop(job))
+
+    def _check_room(self) -> None:
+        self.check_open()
+        if self._preparing + sum(self._seats.values()) >= self._capacity:
+            message = "The queue is full. Try again shortly, or raise --max-queued."
+            raise ApiError(429, message, "queue_full", headers={"Retry-After": "1"})
 
     def _deliver(self, outbox: list[tuple[Job, News]]) -> None:
         for job, news in outbox:
@@ -124,6 +140,8 @@ class Runner:
         try:
             while not self._stopped:
                 self._take_turn()
+        except Exception as error:  # noqa: BLE001 (`healthy` tells of it)
+            log_failure(error)
         finally:  # should this thread die, no client is left waiting
             self._loop.call_soon_threadsafe(self.close)
 
@@ -189,8 +207,7 @@ class Runner:
                     self._jobs.remove(job)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
-        if not isinstance(error, PacelineError):
-            logger.error("A request failed in the engine.", exc_info=error)
+        log_failure(error)
         for job in jobs:
             self._drop(job)
             self._outbox.append((job, as_api_error(error)))

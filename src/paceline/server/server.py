@@ -31,8 +31,10 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(llm, self._runner, settings, is_loopback(listener.getsockname()[0])),
             lifespan="off",
+            http="h11",  # as tested, whatever else is installed
             ws="none",
             log_config=None,
+            log_level=logging.ERROR,  # it warns at each request of a client that offers HTTP/2
             access_log=False,
             server_header=False,
             headers=SECURITY_HEADERS,

@@ -1,6 +1,7 @@
 """Chooses how a model's replies are read, and what frames its grammars."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from paceline.errors import RequestError
@@ -33,8 +34,8 @@ class ReplyFormat:
 
     def frame(
         self, prompt: list[int], chat: ChatSettings, rules: Rules, answer: str | None
-    ) -> tuple[ReplyParser, str | None]:
-        """A reply's parser, and its grammar's first rule if it needs one.
+    ) -> tuple[Callable[[], ReplyParser], str | None]:
+        """What makes each reply's parser, and their grammar's first rule if they need one.
 
         `answer` is the rule of the content, unless that is free.
         """
@@ -47,9 +48,9 @@ class ReplyFormat:
         turn = Turn(chat, thinking)
         if self._declared and not constrained:
             read = partial(self._declared.read, prompt=prompt, tools=chat.tools)
-            return ReplyParser(self._declared.markers, read), None
-        parser = ReplyParser(dialect.markers, partial(dialect.read, turn=turn))
-        return parser, dialect.rule(rules, turn, answer) if constrained else None
+            return partial(ReplyParser, self._declared.markers, read), None
+        new_parser = partial(ReplyParser, dialect.markers, partial(dialect.read, turn=turn))
+        return new_parser, dialect.rule(rules, turn, answer) if constrained else None
 
     def _check_unenforced(self, chat: ChatSettings, answer: str | None) -> None:
         if answer or any(tool.strict for tool in chat.tools.values()):

@@ -100,6 +100,8 @@ class ReplyParser:
         self._passed = 0  # characters before those
         self._signs: deque[tuple[int, int, str]] = deque()  # markers' starts, ends and signs
         self._read = (0, 0, 0)
+        self._tokens = 0
+        self.reasoning_tokens = 0  # from the reply's start to the end of its reasoning
 
     def push(self, token: int | None, piece: str, decoded: int, last: bool) -> None:
         """`piece` is the text that the token released, of `decoded` characters so far in all.
@@ -117,7 +119,11 @@ class ReplyParser:
         stop = min(self._signs[0][0], whole) if self._signs and not last else whole
         self._scanner.unread += self._pass(stop)
         self._scanner.ended = last
+        self._tokens += 1
+        thoughts = len(self._scanner.reasoning)
         next(self._reading, None)
+        if len(self._scanner.reasoning) > thoughts:
+            self.reasoning_tokens = self._tokens
 
     def read(self) -> Parts:
         """What is new since the last call."""

@@ -31,7 +31,7 @@ class Rules:
             if is_token:
                 items += [f"<[{self._tokens[sign]}]>" for sign in run]
             else:
-                items.append(json.dumps("".join(run), ensure_ascii=False))
+                items.append(_quoted("".join(run)))
         return " ".join(items)
 
     def one_of(self, expressions: Iterable[str]) -> str:
@@ -39,8 +39,7 @@ class Rules:
 
     def choice(self, texts: Iterable[str]) -> str:
         """As one terminal, which costs little however many there are."""
-        quoted = (json.dumps(text, ensure_ascii=False) for text in texts)
-        return self._define("CHOICE", ": " + " | ".join(quoted))
+        return self._define("CHOICE", ": " + " | ".join(map(_quoted, texts)))
 
     def text(self) -> str:
         """Any text. It holds no control token."""
@@ -91,3 +90,8 @@ class Rules:
                 "the schemas, or offer fewer tools."
             )
         return text
+
+
+def _quoted(text: str) -> str:
+    """Lark's strings are JSON's, except that they may not hold a bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

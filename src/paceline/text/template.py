@@ -76,7 +76,7 @@ class _Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
     content: Annotated[str | None, BeforeValidator(_join_text_parts)] = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: Annotated[list[_Call], Field(fail_fast=True)] | None = None
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -88,7 +88,7 @@ class _Message(BaseModel):
 class _Conversation(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
