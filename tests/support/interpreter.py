@@ -1,5 +1,6 @@
 """Mends Triton's interpreter. A test file that runs kernels imports the fixture."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -25,11 +26,11 @@ def mended_interpreter(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def dot(self, left, right, total, *precision):
-        """BLAS rounds a row by its place in the tile, as no GPU does. Float64 hides that."""
-        product = _as_float64(left) @ _as_float64(right)
-        return interpreter.TensorHandle(
-            (product + total.data).astype(np.float32), total.dtype.scalar
-        )
+        """As a card does: 16 inputs at a time, and alike in every place of a tile, unlike BLAS."""
+        left, right, sums = _as_float64(left), _as_float64(right), total.data
+        for first in range(0, len(right), 16):
+            sums = (sums + left[:, first : first + 16] @ right[first : first + 16]).astype("f4")
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
 
     def call(self, *args, **options):
         """It patches the whole language again at each call within a kernel, which is slow."""
@@ -44,5 +45,9 @@ def mended_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
-    with np.errstate(all="ignore"):  # lanes that are masked off hold anything
+    with (
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(),
+    ):  # lanes that are masked off hold anything
+        warnings.filterwarnings("ignore", "All-NaN")
         yield

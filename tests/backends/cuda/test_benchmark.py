@@ -2,6 +2,7 @@ import re
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
 from support.cuda import DEVICE, NATIVE, ON_GPU, load_on
@@ -22,6 +23,7 @@ TOY = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # of the dflash package's calls
 def test_the_gpu_benchmark_runs_on_a_toy_nvfp4_hybrid(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
     import gpu

@@ -42,13 +42,19 @@ def test_log_probabilities_match_transformers(tmp_path, architecture, dtype, tol
 @needs_gpu
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize(
-    ("card", "quantization"), [(NATIVE, None), (NATIVE, "q8_0"), (NATIVE, "q4_0"), (OLD, None)]
+    ("architecture", "card", "quantization"),
+    [
+        *(("qwen3", NATIVE, quantization) for quantization in (None, "q8_0", "q4_0")),
+        ("qwen3", OLD, None),
+        ("qwen3_5", NATIVE, None),
+        ("muse_glimmer", NATIVE, None),
+    ],
 )
 def test_no_draft_batch_or_chunking_changes_a_bit(
-    tmp_path, monkeypatch, card, quantization, temperature
+    tmp_path, monkeypatch, architecture, card, quantization, temperature
 ):
     shapes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128}
-    target = make_target(tmp_path / "target", "qwen3", torch.bfloat16, **shapes)
+    target = make_target(tmp_path / "target", architecture, torch.bfloat16, **shapes)
     dflash = make_draft(tmp_path / "draft", target, sliding_window=40, is_causal=False)
     params, prompt = settings(40, logprobs=5, temperature=temperature, seed=1), PROMPT[:240]
 
@@ -59,11 +65,12 @@ def test_no_draft_batch_or_chunking_changes_a_bit(
 
     plain, _ = reply("none")
     assert reply("none", others=[PROMPT[3:], [1, 2, 3]] * 10)[0] == plain
-    for draft in (dflash, target):
+    for draft in (dflash, target) if architecture == "qwen3" else (dflash,):
         assert reply(draft)[0] == plain
         chain, stats = reply(draft, speculative_config={"num_speculative_tokens": 5})
         assert chain == plain
-    assert stats.accepted == stats.drafted > 0  # the model is always right about itself
+        assert stats.drafted > 0
+        assert draft is dflash or stats.accepted == stats.drafted  # it is right about itself
     monkeypatch.setattr(CudaBackend, "step_rows", 37)
     assert reply("none")[0] == plain
 

@@ -86,11 +86,15 @@ def test_a_row_gets_the_same_bits_from_every_tile(weight_format, outputs, inputs
 @pytest.mark.parametrize(
     ("kind", "count"), [("BF16", 17), ("q4_0", 17), ("BF16", 257), ("NVFP4", 129)]
 )
-def test_the_tiles_for_many_rows_cover_the_result(kind, count):
-    table = random(count, 96)
-    packed, plain = packed_and_plain(70, 96, (kind, NATIVE, None))
-    (found,) = run(lambda ops: [ops.linear(ops.embed(table), packed)], rows_of(range(count)))
+def test_the_tiles_for_many_rows_agree_with_that_for_one(kind, count):
+    table = random(count, 160)
+    packed, plain = packed_and_plain(70, 160, (kind, NATIVE, None))
+    found, alone = (
+        run(lambda ops: [ops.linear(ops.embed(table), packed)], rows_of(rows))[0]
+        for rows in (range(count), [count - 1])
+    )
     assert relative_error(found, table @ plain.T) < 2e-2
+    assert torch.equal(alone, found[-1:])
 
 
 @pytest.mark.parametrize("card", [NATIVE, OLD], ids=["native", "old"])

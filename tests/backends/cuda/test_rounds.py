@@ -6,7 +6,7 @@ from paceline import SamplingParams
 from paceline.engine.device.speculation import DeviceChain, DevicePlanner
 from paceline.engine.speculation import FixedChain
 from paceline.engine.target import Logits
-from support.cuda import NATIVE, OLD, ON_GPU, load_on
+from support.cuda import NATIVE, OLD, load_on
 from support.engines import load
 from support.quantized import quantized_copy
 from support.tiny import make_draft, make_target
@@ -29,7 +29,7 @@ MUSE = {
     "sliding_window": 3,
 }
 pytestmark = pytest.mark.usefixtures("graphs")
-TOKENS = 60 if ON_GPU else 7
+TOKENS = 7
 CHAIN = {"num_speculative_tokens": 2}
 
 

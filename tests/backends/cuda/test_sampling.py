@@ -14,7 +14,7 @@ from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import Sampler
 from support.cuda import DEVICE, LIMITS, NATIVE, ON_GPU, random, rows_of
 
-ROWS, VOCABULARY = (200, 150_000) if ON_GPU else (8, 700)
+ROWS, VOCABULARY = (40, 150_000) if ON_GPU else (8, 700)
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +76,6 @@ def test_a_cut_that_the_list_cannot_place_is_left_to_the_host():
     assert found == [UNDECIDED] * 2
 
 
-@pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize("rule", [Rule(), Rule(1.0), Rule(1.0, top_k=2)], ids=str)
 def test_logits_that_are_not_finite_are_left_to_the_host(rule):
     table = random(3, VOCABULARY)

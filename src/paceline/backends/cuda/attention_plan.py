@@ -6,7 +6,6 @@ the leading splits itself, or many jobs may leave one each as a part: the arithm
 Rows share a job while they see the same stored keys. Where branches part, each goes on alone.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.backends.batch import Batch, Span, slot_of
@@ -65,18 +64,18 @@ class AttentionPlan:
         if not branches:
             self.parts += [len(ends)] * len(lengths)
             return
-        for row, (straight, mask, length) in enumerate(zip(visible, masks, lengths, strict=True)):
+        straight, stored = visible[0], range(visible[0], span.stored + len(span.tokens))
+        slots, window_slots = (
+            [slot_of(span.place.table(sliding), index) for index in stored]
+            for sliding in (False, True)
+        )
+        for row, (mask, length) in enumerate(zip(masks, lengths, strict=True)):
             nodes = [node for node in range(mask.bit_length()) if mask >> node & 1]
-            path = window_path = self._add_path(span.place.pages, straight, nodes)
-            if span.place.window_pages:
-                window_path = self._add_path(span.place.window_pages, straight, nodes)
-            where = straight, table, path, window_table, window_path
+            path = len(self.paths)
+            self.paths += [slots[node] for node in nodes] + [window_slots[node] for node in nodes]
+            where = straight, table, path, window_table, path + len(nodes)
             begins = range(shared, length, SPLIT_KEYS)
             for part, begin in enumerate(begins, len(ends)):
                 end = min(begin + SPLIT_KEYS, length)
                 self.jobs.append(Job(first + row, 1, begin, end, part, *where))
             self.parts.append(len(ends) + len(begins))
-
-    def _add_path(self, pages: Sequence[int], root: int, nodes: Sequence[int]) -> int:
-        self.paths += [slot_of(pages, root + node) for node in nodes]
-        return len(self.paths) - len(nodes)

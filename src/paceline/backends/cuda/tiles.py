@@ -48,7 +48,8 @@ def split_count(matrix: DeviceMatrix) -> int:
 
 def choose_tile(matrix: DeviceMatrix, rows: int, card: Card) -> Tile:
     if matrix.operand_dtype == torch.float32 or not card.has_matrix_units:
-        return Tile(16, 32, 128 if matrix.code_bits else 32, 4, 2)
+        # With no matrix instruction every row of a tile costs, and a usual round has 8.
+        return Tile(8, 64, 128 if matrix.code_bits else 32, 4, 2)
     rows = 1 << (rows - 1).bit_length()
     tile = _packed_tile(rows) if matrix.code_bits else _dense_tile(rows, matrix.shape[0])
     # A card with less shared memory than the H100 gets a shallower pipeline.

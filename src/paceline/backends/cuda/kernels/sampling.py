@@ -131,8 +131,8 @@ def choose(launch: Launcher, live: Tensor, rules: Tensor, logits: Tensor, result
     surveys = logits.new_empty((rows, chunks, 4))
     sizes = logits.stride(0), width, chunk
     launch(_survey, (rows, chunks), live, rules, logits, ranks, surveys, *sizes, num_warps=WARPS)
-    sizes = chunks, next_power_of_2(chunks)
-    launch(_choose, (rows,), live, rules, ranks, surveys, results, *sizes, num_warps=WARPS)
+    tensors = rules, ranks, surveys, results
+    launch(_choose, (rows,), live, *tensors, chunks, next_power_of_2(chunks), num_warps=WARPS)
 
 
 @triton.jit
