@@ -197,6 +197,13 @@ def test_health_fails_while_no_step_succeeds(serve, plain, monkeypatch):
     assert served.http.get("/health").is_success
 
 
+def test_health_fails_as_soon_as_a_rank_has_stopped(with_draft, monkeypatch):
+    monkeypatch.setattr(type(with_draft.llm.loader), "healthy", False)
+    response = with_draft.http.get("/health")
+    assert response.status_code == 503
+    assert "rank" in response.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(("timeout", "signals"), [(0, 1), (600, 2)])
 def test_a_timeout_or_a_second_signal_ends_a_drain_with_an_error(held, timeout, signals):
     served, _ = held(shutdown_timeout=timeout)

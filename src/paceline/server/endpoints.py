@@ -89,6 +89,8 @@ class Endpoints:
         return JSONResponse(self._card(self._served(Fields(model=name))))
 
     async def health(self) -> Response:
+        if not self._llm.loader.healthy:
+            raise ApiError(503, "A tensor-parallel rank has stopped. Restart the server.")
         if not self._runner.healthy:
             raise ApiError(503, "The engine keeps failing. See the server's log, and restart it.")
         return JSONResponse({"status": "ok"})
