@@ -27,7 +27,10 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
-        status, headers, body = hub.refusal or (200, {}, self.content(path))
+        if "/resolve/" in path and not (hub.folder / path.rpartition("/")[2]).exists():
+            status, headers, body = 404, {"X-Error-Code": "EntryNotFound"}, b""
+        else:
+            status, headers, body = hub.refusal or (200, {}, self.content(path))
         self.send_response(status)
         headers = {"X-Repo-Commit": COMMIT, "ETag": digest(body), **headers}
         for name, value in (headers | {"Content-Length": len(body)}).items():
@@ -101,6 +104,14 @@ def test_a_complete_copy_opens_without_a_request(hub, request, model, revision):
     assert Checkpoint.is_local(HUB_ID, revision)
     assert not Checkpoint.is_local(HUB_ID, "another")
     assert Checkpoint.open(HUB_ID, revision).fingerprint == first.fingerprint
+    assert hub.requests == []
+
+
+def test_a_model_that_has_no_generation_config_is_complete_without_it(hub):
+    (hub.folder / "generation_config.json").unlink()
+    Checkpoint.open(HUB_ID)
+    hub.requests.clear()
+    Checkpoint.open(HUB_ID)
     assert hub.requests == []
 
 

@@ -130,6 +130,7 @@ def test_no_value_of_any_setting_causes_anything_but_a_refusal(value):
 def test_only_the_vision_tower_and_the_models_own_draft_are_skipped(tmp_path):
     file = make_target(tmp_path, "qwen3_5") / "model.safetensors"
     tensors = load_file(file) | {"mtp.fc.weight": torch.zeros(2, 2)}
+    tensors["model.language_model.visual.pos_embed.weight"] = torch.zeros(2, 2)
     assert any(name.startswith("model.visual.") for name in tensors)
     save_file(tensors, file)
     decoder_weights(Checkpoint.open(tmp_path))
@@ -137,6 +138,11 @@ def test_only_the_vision_tower_and_the_models_own_draft_are_skipped(tmp_path):
     save_file(tensors, file)
     with pytest.raises(CheckpointError, match=r"missing: .*A_log\n  surplus: model.audio.weight\n"):
         decoder_weights(Checkpoint.open(tmp_path))
+
+
+def test_a_text_only_hybrid_may_keep_its_multimodal_architecture():
+    text = QWEN3_8_27B["text_config"] | {"architectures": QWEN3_8_27B["architectures"]}
+    assert DecoderConfig.parse(text, "text") == DecoderConfig.parse(QWEN3_8_27B, "whole")
 
 
 def test_the_decay_and_strength_projections_are_never_quantized(tmp_path):

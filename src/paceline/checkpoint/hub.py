@@ -4,7 +4,7 @@ import glob
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -49,7 +49,9 @@ def cached_folder(hub_id: str, revision: str | None) -> Path | None:
     folder = _snapshot(hub_id, revision)
     needed = [layout.CONFIG, *layout.weight_filenames(folder)]
     if not layout.is_dflash(layout.read_json(folder / layout.CONFIG)):
-        needed += _TARGET_FILES  # a draft borrows these from its target
+        # A draft borrows these from its target. The cache marks those that a repository lacks.
+        absent = folder.parents[1] / ".no_exist" / folder.name
+        needed += [name for name in _TARGET_FILES if not (absent / name).exists()]
     return folder if all((folder / name).is_file() for name in needed) else None
 
 
@@ -80,12 +82,25 @@ def download_small_files(hub_id: str, revision: str | None) -> Path:
     They come before the weights, so that a copy with all its weights has all of these too.
     """
     logger.info("Fetching %s from the Hugging Face Hub", hub_id)
-    return _download(hub_id, revision, _SMALL_FILES)
+    folder = _download(hub_id, revision, _SMALL_FILES)
+    if not layout.is_dflash(layout.read_json(folder / layout.CONFIG)):
+        _mark_absent(hub_id, folder)
+    return folder
 
 
 def download_weights(hub_id: str, folder: Path) -> None:
     """Fetch the safetensors files of the snapshot that `download_small_files` began."""
     _download(hub_id, revision=folder.name, filenames=layout.weight_filenames(folder))
+
+
+def _mark_absent(hub_id: str, folder: Path) -> None:
+    """Only a request for the very file makes the cache note that it does not exist."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for name in _TARGET_FILES:
+        if not (folder / name).exists():
+            with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
+                hf_hub_download(hub_id, name, revision=folder.name)
 
 
 def _snapshot(hub_id: str, revision: str | None) -> Path:

@@ -132,7 +132,9 @@ def reading_config(source: str, refusal: type[PacelineError]) -> Iterator[None]:
 def _family(config: dict[str, Any], source: str) -> Family:
     kind, named = config.get("model_type"), config.get("architectures")
     family = FAMILIES.get(str(kind))
-    if family is None or named not in (None, [family.architecture]):
+    # A model that has lost its vision tower may keep the architecture's name.
+    whole = FAMILIES.get(str(kind).removesuffix("_text"))
+    if family is None or named not in (None, *([f.architecture] for f in (family, whole) if f)):
         what = "a mixture of experts, which is" if "moe" in str(kind) else "which is"
         supported = ", ".join(family.architecture for family in FAMILIES.values())
         raise CheckpointError(

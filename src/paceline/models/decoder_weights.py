@@ -11,7 +11,7 @@ _LANGUAGE_MODEL = "model.language_model."
 _IGNORED = (
     "*.rotary_emb.inv_freq",  # in older exports; it follows the config
     "mtp.*",  # a model's own draft
-    "model.visual.*",
+    "*.visual.*",  # some trainers save it inside the language model
     "model.vision_*",
 )
 
