@@ -156,3 +156,30 @@ def test_an_interrupted_step_leaves_other_streams_right(llm, expected, monkeypat
             twin.generate(PROMPTS[1], seeded())
     assert answers([list(stream)[-1].completion]) == answers(expected[:1])
     assert_idle(twin)
+
+
+def test_turns_that_join_and_leave_a_starved_engine_keep_their_answers(folder, tmp_path, undrafted):
+    draft = make_draft(tmp_path, folder, sliding_window=32)
+    llm = load(folder, draft, {"num_speculative_tokens": 3}, max_num_seqs=3)
+    llm, random = driven_by(llm, llm.engine.speculator, pages=22), np.random.default_rng(0)
+    texts, streams, finished = [PROMPT, THIRD[:150]], [], []
+    while len(finished) < 12:
+        if len(streams) < 4:
+            text = texts[random.integers(len(texts))]
+            prompt = text[: min(len(text) - random.integers(30), 250)] + OTHER[:35]
+            streams.append(llm.stream(prompt, greedy(45)))
+        stream = streams.pop(random.integers(len(streams)))
+        if reply := next(stream).completion:
+            finished.append(reply)
+            texts.append(reply.prompt_token_ids + reply.token_ids)
+        if reply or random.random() < 0.01:
+            stream.close()
+        else:
+            streams.append(stream)
+    for stream in streams:
+        stream.close()
+    prompts = [reply.prompt_token_ids for reply in finished]
+    assert answers(finished) == answers(alone(undrafted, prompts, greedy(45)))
+    assert llm.engine.counters.preemptions
+    assert llm.engine.counters.cached_tokens
+    assert_idle(llm)
