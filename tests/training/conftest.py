@@ -28,6 +28,7 @@ SMALL = Recipe(
     held_out_tokens=32,
     anchors=64,
     lead_steps=8,
+    reuse=2.5,
     vector_rate=0.02,
     measurements=2,
     measuring_share=1.0,

@@ -10,7 +10,7 @@ from paceline.engine.target import Target
 from paceline.text.prompt_file import Prompt
 from paceline.training.diagnosis import diagnose, judge
 from paceline.training.evidence import Evidence
-from support.tiny import make_draft, make_target, write_tokenizer
+from support.tiny import edit_json, make_draft, make_target, read_json, write_tokenizer
 
 PROMPTS = [Prompt.from_text(text) for text in ("Name a colour.", "Tell me a joke", "Who?")]
 
@@ -26,9 +26,9 @@ def examine(monkeypatch):
             elapsed[0] += 1 + row_cost * (batch.rows - 1)
             return real_run(self, batch)
 
-        def load(changes):
+        def load(changes, other_draft):
             config = {"num_speculative_tokens": 5} | changes
-            return OnOurClock(target, draft, speculative_config=config, threads=1)
+            return OnOurClock(target, other_draft or draft, speculative_config=config, threads=1)
 
         class OnOurClock(LLM):
             def generate(self, *arguments):
@@ -75,6 +75,16 @@ def test_scores_that_are_not_finite_are_named(examine, tiny_target, trained_copy
 
 def test_a_draft_for_another_model_is_near_chance(examine, trained, tmp_path):
     assert faults(examine(make_target(tmp_path, seed=1), trained)) == ["near_chance"]
+
+
+def test_taps_that_are_off_by_one_are_named(examine, tiny_target, trained_copy):
+    settings = read_json(trained_copy / "config.json")["dflash_config"]
+    right = settings["target_layer_ids"]
+    wrong = [layer + 1 for layer in right]
+    edit_json(trained_copy / "config.json", dflash_config=settings | {"target_layer_ids": wrong})
+    diagnosis = examine(tiny_target, trained_copy)
+    assert faults(diagnosis)[0] == "wrong_taps"
+    assert str(right) in diagnosis.findings[0].remedy
 
 
 def make_cycling_target(folder, cycles):

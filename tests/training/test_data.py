@@ -71,7 +71,7 @@ def test_the_users_held_out_prompts_are_never_trained_on(tiny_target, small_reci
         {text.split("#")[1] for text in answered_prompts(script, prompter) if "mine" in text}
         for script in (conversations.training, conversations.held_out)
     )
-    assert len(training) > 40
+    assert len(training) > 30
     assert len(held_out) == 3
     assert not training & held_out
 
@@ -104,8 +104,8 @@ def test_anchors_are_drawn_all_over_the_answer_and_nowhere_else():
     for _ in range(5):
         buffer.add(example_of(30, 13))
     draws = [buffer.draw(8, 0.25, random) for _ in range(30)]
-    assert {sum(len(anchors) for _, anchors in drawn) for drawn in draws} == {8}
-    assert {at for drawn in draws for _, anchors in drawn for at in anchors} == set(range(17, 29))
+    assert {sum(len(each.anchors) for each in drawn) for drawn in draws} == {8}
+    assert {at for drawn in draws for each in drawn for at in each.anchors} == set(range(17, 29))
 
 
 def test_the_mask_is_a_special_token_that_conversations_do_not_use(trained):

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.errors import PacelineError
+from support.draft_layouts import make_speculators_draft
 from support.tiny import make_draft, make_target, read_json
 
 
@@ -44,6 +45,12 @@ def test_a_first_generation_draft_gains_convolutions_and_a_selector(
         torch.testing.assert_close(after[name], weight, atol=0.02, rtol=0)
 
 
+def test_a_draft_in_another_layout_is_not_adapted(run_training, tiny_target, tmp_path):
+    other = make_speculators_draft(tmp_path / "other", tiny_target)
+    with pytest.raises(PacelineError, match="speculators layout"):
+        run_training(tmp_path / "run", init=str(other), steps=1)
+
+
 def test_a_seed_fixes_the_weights(run_training, tmp_path):
     for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
         run_training(tmp_path / name, steps=2, seed=seed)
@@ -71,9 +78,9 @@ def test_a_model_with_no_chat_template_trains_on_raw_text(run_training, target_c
 def test_a_tied_bf16_qwen3_target_trains(run_training, tmp_path):
     target = make_target(tmp_path / "target", "qwen3", torch.bfloat16, tie_word_embeddings=True)
     seen = []
-    run_training(tmp_path / "run", target, steps=12, backend="reference", watch=seen.append)
+    run_training(tmp_path / "run", target, steps=30, backend="reference", watch=seen.append)
     losses = [progress.loss for progress in seen if progress.loss]
-    assert losses[-1] < 0.9 * losses[0]
+    assert sum(losses[-3:]) < 0.9 * sum(losses[:3])
 
 
 def test_gradients_that_are_not_finite_stop_the_run_unsaved(run_training, tiny_draft, tmp_path):

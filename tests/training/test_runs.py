@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import PacelineError
 from paceline.training.card import render_card
+from paceline.training.clock import RunningTime
 from paceline.training.run_folder import RunFolder
 from paceline.training.run_record import RunRecord, target_digest
 from support.tiny import edit_json, make_draft, make_target, read_json
@@ -190,6 +191,24 @@ def test_the_card_names_the_target_the_data_and_the_acceptance(trained, tiny_tar
     assert f"`{tiny_target}`" in card
     assert f"{record['answer_tokens']:,} tokens" in card
     assert f"**{record['curve'][-1]['acceptance_length']:.2f}**" in card
+
+
+def test_the_card_keeps_its_credits_and_says_when_a_run_is_unfinished(run_training, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run_training(
+            tmp_path, steps=4, credit="Some data, MIT", watch=stop_at(1, KeyboardInterrupt)
+        )
+    assert "not finished:** this is 25%" in (tmp_path / "README.md").read_text()
+    run_training(tmp_path, steps=4)
+    card = (tmp_path / "README.md").read_text()
+    assert "Some data, MIT" in card
+    assert "not finished" not in card
+
+
+def test_time_spent_stopped_does_not_count_and_more_cores_count_once():
+    wall, processor = iter([0, 10, 1010, 1020]), iter([0, 20, 21, 41])
+    clock = RunningTime(wall.__next__, processor.__next__)
+    assert [clock() for _ in range(3)] == [10, 11, 21]
 
 
 def test_names_stay_text_in_the_card():

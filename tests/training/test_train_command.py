@@ -57,6 +57,6 @@ def test_two_ranks_train_one_draft_on_different_data(tiny_target, tmp_path):
     first, second = (read_json(tmp_path / f"rank{rank}.json") for rank in range(2))
     assert first["weights"] == second["weights"]
     assert first["losses"] != second["losses"]
-    assert first["losses"][-1] < 0.9 * first["losses"][0]
-    assert read_json(tmp_path / "run0/run.json")["steps"] == len(second["losses"]) == 16
+    assert sum(first["losses"][-4:]) < 0.9 * sum(first["losses"][:4])
+    assert read_json(tmp_path / "run0/run.json")["steps"] == len(second["losses"]) == 30
     assert not (tmp_path / "run1").exists()

@@ -20,8 +20,9 @@ def main(target, folder):
         return notes["losses"][-1]
 
     Learner.step = noted_step
-    options = TrainingOptions(model=target, out=folder / f"run{rank}", steps=16, device="cpu")
-    train(options, recipe=Recipe(context_tokens=96, anchors=64, held_out_answers=8, measurements=1))
+    options = TrainingOptions(model=target, out=folder / f"run{rank}", steps=30, device="cpu")
+    sizes = {"context_tokens": 96, "anchors": 64, "held_out_answers": 8, "measurements": 1}
+    train(options, recipe=Recipe(**sizes, matrix_rate=0.02, vector_rate=0.02, warm_up_steps=2))
     (folder / f"rank{rank}.json").write_text(json.dumps(notes))
 
 

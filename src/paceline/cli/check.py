@@ -37,8 +37,11 @@ def check(
     from paceline.text.prompt_file import read_prompts
     from paceline.training.diagnosis import diagnose
 
-    def load(changes: dict[str, Any]) -> LLM:
+    def load(changes: dict[str, Any], other_draft: Path | None) -> LLM:
         arguments = model.llm_arguments()
+        if other_draft:
+            arguments["draft"] = other_draft
+            changes = changes | {"model": None, "revision": None}
         arguments["speculative_config"] = (arguments["speculative_config"] or {}) | changes
         return LLM(**arguments)
 

@@ -34,6 +34,10 @@ class TrainArguments:
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own prompts, beside the model's.")
     ] = None
+    credit: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Where those prompts are from, for the draft's card."),
+    ] = None
     init: Annotated[
         str | None, typer.Option(metavar="DRAFT", help="Begin from this DFlash or DFlash2 draft.")
     ] = None

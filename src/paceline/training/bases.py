@@ -25,13 +25,18 @@ class Bases(NamedTuple):
 def tap_whitening(examples: Iterable[Example], hidden_size: int) -> Tensor:
     # Answers only: the first token of a text has activations unlike any other's.
     rows = torch.cat([example.taps[example.answer_start :] for example in examples])
-    taps = rows[:_WHITENING_ROWS].float().unflatten(1, (-1, hidden_size)).transpose(0, 1).double()
-    variances, directions = torch.linalg.eigh(taps.mT @ taps / taps.shape[1])
+    taps = rows[:_WHITENING_ROWS].unflatten(1, (-1, hidden_size))
+    return torch.stack([inverse_root(tap) for tap in taps.unbind(1)])
+
+
+def inverse_root(rows: Tensor) -> Tensor:
+    """The symmetric matrix that gives these rows a second moment of about the identity."""
+    rows = rows.double()
+    variances, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
     # The second term serves when there are fewer rows than channels.
-    floor = _DAMPING * variances.median(dim=1).values + 1e-3 * variances.mean(dim=1)
-    scales = (variances.clamp(min=0) + floor[:, None]).rsqrt()
-    whitening: Tensor = (directions * scales[:, None]) @ directions.mT
-    return whitening.float()
+    floor = _DAMPING * variances.median() + 1e-3 * variances.mean()
+    root: Tensor = (directions * (variances.clamp(min=0) + floor).rsqrt()) @ directions.T
+    return root.float()
 
 
 def token_features(embedding: Tensor) -> Tensor:

@@ -51,6 +51,7 @@ class BlockOps(_KeepingOps):
     def __init__(self, spans: Sequence[Span], sizes: list[int], context: _KeepingOps) -> None:
         super().__init__(spans, sizes, context.fields.device)
         self.context = context
+        self.queries: dict[int, Sequence[Tensor]] = {}  # by layer and example, like the keys
 
     def attend(
         self,
@@ -62,8 +63,9 @@ class BlockOps(_KeepingOps):
         causal: bool = False,
     ) -> Tensor:
         results = []
+        self.queries[int(cache)] = self.by_example(self.rotated_heads(queries, norm, rotary))
         for asking, fields, earlier, own in zip(
-            self.by_example(self.rotated_heads(queries, norm, rotary)),
+            self.queries[int(cache)],
             self.fields.split(self.sizes, dim=1),
             self.context.layers[int(cache)],
             self.layers[int(cache)],
@@ -99,20 +101,24 @@ def _visibility(fields: Tensor, context: int, window: int | None, causal: bool) 
 
 class BlockOutput(NamedTuple):
     ops: BlockOps
-    hidden: Tensor  # [blocks * (block_size - 1), hidden]: what the head reads
+    hidden: Tensor  # [masked rows, hidden]: what the head reads
 
 
 def run_blocks(draft: DFlash, embedding: Tensor, drawn: Sequence[Anchored]) -> BlockOutput:
     config = draft.config
     masks = [config.mask_token_id] * (config.block_size - 1)
-    contexts, blocks, taps = [], [], []
-    for example, anchors in drawn:
+    contexts, blocks, taps, sizes = [], [], [], []
+    for anchored in drawn:
+        example, anchors, _ = anchored
+        depths = anchored.row_odds(config.block_size).count_nonzero(dim=1).tolist()
+        sizes.append(len(anchors) + sum(depths))
         place = Place(range((anchors[-1] + config.block_size) // PAGE_SIZE + 1))  # never looked up
         contexts.append(Span.chunk(place, 0, example.tokens[: anchors[-1]], output=False))
-        blocks += [Span.block(place, at, [example.tokens[at], *masks]) for at in anchors]
+        for at, depth in zip(anchors, depths, strict=True):
+            blocks.append(Span.block(place, at, [example.tokens[at], *masks[:depth]]))
         taps.append(example.taps[: anchors[-1]])
     layer_numbers = torch.arange(config.num_hidden_layers).unbind()
     context = _KeepingOps(contexts, [len(part) for part in taps], embedding.device)
     draft.write_context(context, [torch.cat(taps).float()], layer_numbers)
-    ops = BlockOps(blocks, [len(anchors) * config.block_size for _, anchors in drawn], context)
+    ops = BlockOps(blocks, sizes, context)
     return BlockOutput(ops, draft(ops, embedding, layer_numbers))

@@ -11,6 +11,9 @@ _FRONT_MATTER = "---\ntags:\n- dflash\n- speculative-decoding\n- paceline\n---"
 def render_card(record: RunRecord, curve_file: str) -> str:
     start = f"Adapted from {_code(record.init)}" if record.init else "Trained from scratch"
     prompts = " and ".join(["prompts that it wrote itself", *map(_code, record.prompt_files)])
+    unfinished = (
+        f"**Training is not finished:** this is {record.share_done:.0%} of the planned run."
+    )
     result = "Not measured yet."
     if record.curve:
         last = record.curve[-1]
@@ -31,6 +34,8 @@ def render_card(record: RunRecord, curve_file: str) -> str:
             f"{start} by `paceline train`, for {record.steps:,} steps in {record.seconds / 60:.1f} "
             f"minutes, on {record.answer_tokens:,} tokens of the model's answers to {prompts}."
         ),
+        *([unfinished] if record.share_done < 1 else []),
+        *(f"Prompt data: {_code(credit)}" for credit in record.credits),
         "## Acceptance length",
         result,
         f"![Held-out acceptance length during training]({curve_file})",

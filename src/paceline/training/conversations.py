@@ -16,10 +16,10 @@ logger = logging.getLogger("paceline")
 
 Script: TypeAlias = Generator[Request, list[int], None]
 
-_USER_SHARE = 0.4  # of conversations, with a prompt file of at least `_AMPLE_PROMPTS`
+_USER_SHARE = 0.25  # of conversations, with a prompt file of at least `_AMPLE_PROMPTS`
 _AMPLE_PROMPTS = 50
 _HELD_OUT_EVERY = 20
-_FOLLOW_UP_ODDS = 0.2
+_FOLLOW_UP_ODDS = 0.1
 _ANSWER_TEMPERATURES = (0.0, 0.5)
 _THINKING_STRETCH = 3  # a thought comes before the answer
 _LEAST_ANSWER_ROOM = 16
@@ -41,7 +41,16 @@ class Conversations:
         self.training_prompts = usable
 
     def training(self, random: Random) -> Script:
-        messages = yield from self._opening(self.training_prompts, random)
+        for messages in (yield from self._openings(self.training_prompts, random)):
+            yield from self._converse(messages, random)
+
+    def held_out(self, random: Random) -> Script:
+        """One greedy answer: on those, acceptance can be counted exactly without the target."""
+        messages, *_ = yield from self._openings(self.held_out_prompts, random)
+        prompt = self.prompter.encode(messages, self.can_think and random.random() < 0.5)
+        yield Request(prompt, sampling(random, 0.0, self.recipe.held_out_tokens), True)
+
+    def _converse(self, messages: list[Message], random: Random) -> Script:
         thinking = self.can_think and random.random() < 0.5
         most = self.recipe.answer_tokens * (_THINKING_STRETCH if thinking else 1)
         while True:
@@ -52,26 +61,27 @@ class Conversations:
             reply = {"role": "assistant", "content": self.prompter.tokenizer.decode(answer)}
             messages = yield from self._invent([*messages, reply], Seed(""), random)
 
-    def held_out(self, random: Random) -> Script:
-        """One greedy answer: on those, acceptance can be counted exactly without the target."""
-        messages = yield from self._opening(self.held_out_prompts, random)
-        prompt = self.prompter.encode(messages, self.can_think and random.random() < 0.5)
-        yield Request(prompt, sampling(random, 0.0, self.recipe.held_out_tokens), True)
-
-    def _opening(
+    def _openings(
         self, prompts: Sequence[Prompt], random: Random
-    ) -> Generator[Request, list[int], list[Message]]:
-        if not prompts or random.random() >= self.user_share:
-            return (yield from self._invent([], draw_seed(random), random))
-        by_task = defaultdict(list)  # so that a large task does not crowd out a small one
-        for prompt in prompts:
-            by_task[prompt.task].append(prompt)
-        return random.choice(random.choice(list(by_task.values()))).messages
+    ) -> Generator[Request, list[int], list[list[Message]]]:
+        """The first messages of a conversation, or of several about one passage."""
+        if prompts and random.random() < self.user_share:
+            by_task = defaultdict(list)  # so that a large task does not crowd out a small one
+            for prompt in prompts:
+                by_task[prompt.task].append(prompt)
+            return [random.choice(random.choice(list(by_task.values()))).messages]
+        seed = draw_seed(random)
+        [first] = yield from self._invent([], seed, random)
+        openings = []
+        for sequel in seed.sequels:
+            longer = sequel._replace(opening=first["content"] + sequel.opening)
+            openings.append((yield from self._invent([], longer, random)))
+        return openings or [[first]]
 
     def _invent(
         self, earlier: list[Message], seed: Seed, random: Random
     ) -> Generator[Request, list[int], list[Message]]:
-        tokens = yield self.prompter.invention(earlier, seed, random)
+        tokens = (yield self.prompter.invention(earlier, seed, random)) if seed.most_tokens else []
         return [*earlier, self.prompter.invented(seed, tokens)]
 
     def _fitting(self, prompts: Sequence[Prompt], context: int) -> list[Prompt]:

@@ -8,12 +8,15 @@ from paceline.errors import DraftError
 from paceline.text.prompt_file import Prompt
 from paceline.training.evidence import Evidence, Load, gather_evidence
 
-Fault = Literal["misfit", "not_finite", "near_chance", "unfamiliar_prompts", "costly_rows"]
+Fault = Literal[
+    "misfit", "not_finite", "wrong_taps", "near_chance", "unfamiliar_prompts", "costly_rows"
+]
 
 # A draft that reads no features still guesses the commonest pairs of tokens.
 _CHANCE = 1.15
 _FAMILIAR_SHARE = 0.5  # of the guesses accepted on the model's own prompts
 _WORTHWHILE_SPEED_UP = 1.05
+_CLEARLY_MORE = 1.05  # accepted guesses, on the very same text
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,10 @@ def diagnose(
 
 def judge(evidence: Evidence) -> Diagnosis:
     if broken := _broken(evidence):  # any gain that was timed is then noise
-        return Diagnosis(False, [broken], evidence)
+        return Diagnosis(False, _wrong_taps(evidence) or [broken], evidence)
     given, own = evidence.acceptance_length, evidence.own_acceptance_length
     helps = evidence.speed_up >= _WORTHWHILE_SPEED_UP
-    findings = []
+    findings = _wrong_taps(evidence)
     if given < _CHANCE or given - 1 < _FAMILIAR_SHARE * (own - 1):
         findings.append(
             Finding(
@@ -67,6 +70,20 @@ def judge(evidence: Evidence) -> Diagnosis:
             )
         )
     return Diagnosis(helps, findings, evidence)
+
+
+def _wrong_taps(evidence: Evidence) -> list[Finding]:
+    own = evidence.own_acceptance_length
+    needed = max(_CHANCE, 1 + _CLEARLY_MORE * (own - 1))
+    best = max(evidence.other_taps, key=lambda other: other.own_acceptance_length, default=None)
+    if best is None or best.own_acceptance_length < needed or not evidence.scores_are_finite:
+        return []
+    cause = (
+        f"The draft taps the wrong layers: it gains {own:.2f} tokens a round with those that its "
+        f"config names, and {best.own_acceptance_length:.2f} with the ones next to them."
+    )
+    remedy = f"Set target_layer_ids in its config.json to {best.target_layer_ids}."
+    return [Finding("wrong_taps", cause, remedy)]
 
 
 def _broken(evidence: Evidence) -> Finding | None:

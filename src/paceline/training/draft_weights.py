@@ -8,9 +8,7 @@ from paceline.models.dflash import DFlash
 from paceline.models.weights import checkpoint_layout
 from paceline.training.bases import Bases, whitened
 
-# Of the embedding's size. Were the mask's embedding most of the output, a tied head would give the
-# mask itself a logit of about a hundred.
-_OUTPUT_GAIN = 5.0
+_OUTPUT_GAIN = 0.3  # of the embedding's size: small, so as not to drown what is copied
 _LOGIT_SPREAD = 1.1  # for a random output; far more along the head's few strong directions
 
 

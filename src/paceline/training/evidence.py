@@ -1,7 +1,8 @@
 """Measures what `paceline check` needs to judge a draft. Every answer is greedy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -10,17 +11,25 @@ from paceline.drafting.small_model import SmallModelDrafter
 from paceline.engine.speculation import FixedChain
 from paceline.errors import OptionError, RequestError
 from paceline.llm import LLM
+from paceline.loading.drafts import DFlashDraft
 from paceline.outputs import Completion
 from paceline.text.prompt_file import Prompt
 from paceline.training.prompting import Prompter, sampling
+from paceline.training.shifted_taps import with_shifted_taps
 from paceline.training.topics import Seed
 
-# Loads the model and its draft with these changes to `speculative_config`.
-Load = Callable[[dict[str, Any]], LLM]
+# Loads the model with these changes to `speculative_config`, and its draft or else this one.
+Load = Callable[[dict[str, Any], Path | None], LLM]
 
 # At temperature 0 this method is a greedy chain, by default of the draft's whole block.
 _WHOLE_CHAIN = {"draft_sample_method": "probabilistic"}
 _OWN_PROMPTS = 16
+
+
+@dataclass(frozen=True)
+class OtherTaps:
+    target_layer_ids: list[int]
+    own_acceptance_length: float
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Evidence:
     own_acceptance_length: float  # the same on prompts that the model wrote
     speed_up: float  # over plain decoding, as configured but with no lookup
     round_cost: float  # of a round of the fixed chain, in plain steps
+    other_taps: tuple[OtherTaps, ...] = ()  # the draft's, each one layer earlier or later
 
 
 class _Totals(NamedTuple):
@@ -44,7 +54,7 @@ class _Totals(NamedTuple):
 def gather_evidence(
     load: Load, prompts: Sequence[Prompt], max_tokens: int, raw: bool = False
 ) -> Evidence:
-    llm = load(_WHOLE_CHAIN)
+    llm = load(_WHOLE_CHAIN, None)
     chain = llm.engine.speculator
     drafter = chain.drafter if isinstance(chain, FixedChain) else None
     if not isinstance(drafter, DFlashDrafter | SmallModelDrafter):
@@ -55,11 +65,18 @@ def gather_evidence(
     prompter, finite = Prompter(llm.tokenizer, raw), drafter.finite
     params = sampling(Random(0), 0.0, max_tokens)
     encoded = [prompter.encode(prompt.messages) for prompt in prompts]
-    own = _totals(llm.generate(_own_prompts(llm, prompter), params))
+    own_prompts = _own_prompts(llm, prompter)
+    own = _totals(llm.generate(own_prompts, params))
     fixed = _totals([llm.generate(prompt, params)[0] for prompt in encoded])
 
+    variants = _variants(llm)
     del llm, chain, drafter  # so that two copies of the model need not fit
-    llm = load({"lookup": False})
+    other_taps = []
+    for taps, folder in variants:
+        totals = _totals(load(_WHOLE_CHAIN, folder).generate(own_prompts, params))
+        other_taps.append(OtherTaps(taps, totals.tokens / totals.rounds))
+
+    llm = load({"lookup": False}, None)
     engines = llm, llm.without_draft()
     # The first pair only warms up. Taking turns spreads the machine's moods over both.
     pairs = [
@@ -73,7 +90,15 @@ def gather_evidence(
         own_acceptance_length=own.tokens / own.rounds,
         speed_up=(drafted.tokens / drafted.seconds) / (plain.tokens / plain.seconds),
         round_cost=(fixed.seconds / fixed.rounds) / (plain.seconds / plain.rounds),
+        other_taps=tuple(other_taps),
     )
+
+
+def _variants(llm: LLM) -> Iterable[tuple[list[int], Path]]:
+    draft = llm.loader.choice.draft
+    if not isinstance(draft, DFlashDraft) or draft.weights.model.config.layout != "z-lab":
+        return ()
+    return with_shifted_taps(draft.weights.checkpoint, llm.loader.config.num_hidden_layers)
 
 
 def _own_prompts(llm: LLM, prompter: Prompter) -> list[list[int]]:

@@ -30,6 +30,11 @@ class Example:
 class Anchored(NamedTuple):
     example: Example
     anchors: list[int]  # rising
+    # [anchors, masks]: the odds with which each masked row was kept, or zero if it was cut off.
+    kept: Tensor | None = None
+
+    def row_odds(self, block_size: int) -> Tensor:
+        return torch.ones(len(self.anchors), block_size - 1) if self.kept is None else self.kept
 
 
 class ExampleBuffer:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from paceline.backends.batch import slot_of
 from paceline.engine.sequence import Sequence
 from paceline.training.conversations import Script
 from paceline.training.errors import TrainingError
@@ -45,18 +44,15 @@ def play(
             advance(script, None)
         if not playing:
             return
-        # A sequence gives up its pages in the step that finishes it.
-        held = {sequence: sequence.place.pages for sequence in playing}
         llm.engine.step()
         examples = []
         for sequence, (script, is_answer, tops) in list(playing.items()):
-            pages = sequence.place.pages or held[sequence]
             if sequence.generated > len(tops):
-                tops.append(target.tops[slot_of(pages, len(sequence.tokens) - 2)])
+                tops.append(target.tops[sequence])
             if sequence.finished:
                 del playing[sequence]
                 advance(script, sequence.completion().token_ids)
                 if is_answer and len(tops) > 1:
-                    examples.append(target.example(sequence.tokens, pages, tops))
+                    examples.append(target.example(sequence, tops))
                     fruitless = 0
         yield from examples

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from paceline.models.dflash import DFlash
 from paceline.training.blocks import run_blocks
+from paceline.training.copying import copying_loss
 from paceline.training.examples import Anchored
 from paceline.training.recipe import Recipe
 
@@ -28,12 +29,13 @@ class _Labels(NamedTuple):
     tokens: Tensor  # [rows, K]
     logits: Tensor  # [rows, K]
     in_answer: Tensor  # [rows]; a block may reach past the answer's end
+    odds: Tensor  # [blocks, masks], as `Anchored.kept`: the rows above are its nonzeros
 
 
 class DraftLoss(nn.Module):
-    def __init__(self, draft: DFlash, borrowed: Borrowed, recipe: Recipe) -> None:
+    def __init__(self, draft: DFlash, borrowed: Borrowed, recipe: Recipe, copies: bool) -> None:
         super().__init__()
-        self.draft, self.borrowed, self.recipe = draft, borrowed, recipe
+        self.draft, self.borrowed, self.recipe, self.copies = draft, borrowed, recipe, copies
 
     def forward(
         self, drawn: Sequence[Anchored], label_counts: Tensor, random: torch.Generator
@@ -52,9 +54,11 @@ class DraftLoss(nn.Module):
         selected = selector(ops, hidden, unary, labels.predecessors[:, None], shortlist[None])
         alone, together = (x.log_softmax(dim=1).gather(1, columns) for x in (unary, selected))
 
-        weights = self._reach(together.detach(), wanted) * labels.in_answer
+        weights = self._reach(together.detach(), wanted, labels.odds) * labels.in_answer
         losses = -(wanted * (alone + together)).sum(dim=1) / 2
         loss: Tensor = (weights * losses).sum() / weights.sum()
+        if self.copies:
+            loss = loss + self.recipe.copying_weight * copying_loss(ops, drawn, config)
         return loss
 
     def _shortlist(
@@ -73,22 +77,24 @@ class DraftLoss(nn.Module):
         device = self.borrowed.head.device
         return shortlist.to(device), -odds[shortlist].log().to(device)
 
-    def _reach(self, log_probabilities: Tensor, wanted: Tensor) -> Tensor:
+    def _reach(self, log_probabilities: Tensor, wanted: Tensor, odds: Tensor) -> Tensor:
         """A guess counts only if those before it were right, so rows weigh by the odds of that."""
         right = torch.minimum(log_probabilities.exp(), wanted).sum(dim=1)
-        floor = self.recipe.unreached_weight
-        passing = (floor + (1 - floor) * right).view(-1, self.draft.config.block_size - 1)
-        return (passing.cumprod(dim=1) / passing).flatten()
+        floor, kept = self.recipe.unreached_weight, odds > 0
+        passing = torch.ones_like(odds).masked_scatter(kept, floor + (1 - floor) * right)
+        return (passing.cumprod(dim=1) / passing)[kept] / odds[kept]
 
 
 def _labels(drawn: Sequence[Anchored], block_size: int) -> _Labels:
     parts = []
-    for example, anchors in drawn:
+    for anchored in drawn:
+        example, anchors, _ = anchored
         tokens = torch.tensor(example.tokens, device=example.taps.device)
         offsets = torch.arange(1, block_size, device=tokens.device)
-        positions = (tokens.new_tensor(anchors)[:, None] + offsets).flatten()
+        odds = anchored.row_odds(block_size).to(tokens.device)
+        positions = (tokens.new_tensor(anchors)[:, None] + offsets)[odds > 0]
         inside = positions.clamp(max=len(tokens) - 1)
         rows = inside - example.answer_start
         top = example.top_tokens[rows], example.top_logits[rows]
-        parts.append((tokens[inside - 1], *top, positions == inside))
+        parts.append((tokens[inside - 1], *top, positions == inside, odds))
     return _Labels(*(torch.cat(column) for column in zip(*parts, strict=True)))

@@ -11,7 +11,7 @@ from paceline.training.recipe import Recipe
 _MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.98)
 # An odd polynomial that, applied a few times, takes all but the least singular values near to one.
-_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 4
+_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 3
 
 
 class DraftOptimizer:
@@ -19,8 +19,12 @@ class DraftOptimizer:
 
     def __init__(self, draft: DFlash, bases: Bases, recipe: Recipe, dtype: torch.dtype) -> None:
         self.draft, self.bases, self.recipe, self.dtype = draft, bases, recipe, dtype
-        matrices = [module.weight for module in draft.modules() if isinstance(module, Linear)]
-        self.momenta = {matrix: torch.zeros_like(matrix) for matrix in matrices}
+        self.rates = {
+            module.weight: recipe.kernel_rate if "kernel" in name else recipe.matrix_rate
+            for name, module in draft.named_modules()
+            if isinstance(module, Linear)
+        }
+        self.momenta = {matrix: torch.zeros_like(matrix) for matrix in self.rates}
         # For each codebook, this step's change as a linear function of the tokens' features.
         self.shared_changes = {
             table: table.new_zeros(bases.token_features.shape[1], table.shape[1])
@@ -43,7 +47,7 @@ class DraftOptimizer:
     def step(self, rate_share: float) -> None:
         """Applies the gradients, at that share of the recipe's rates, and clears them."""
         for matrix, momentum in self.momenta.items():
-            self._move_matrix(matrix, momentum, rate_share * self.recipe.matrix_rate)
+            self._move_matrix(matrix, momentum, rate_share * self.rates[matrix])
         features = self.bases.token_features
         for table, change in self.shared_changes.items():
             assert table.grad is not None
@@ -72,7 +76,10 @@ class DraftOptimizer:
             return self._orthogonal(matrix.T).T
         linear, cubic, quintic = _NEWTON_SCHULZ
         x: Tensor = (matrix / matrix.norm().clamp(min=1e-12)).to(self.dtype)
-        for _ in range(_NEWTON_SCHULZ_STEPS):
+        for step in range(_NEWTON_SCHULZ_STEPS):
             gram = x @ x.T
+            if not step:  # a closer bound on the largest singular value saves an iteration
+                bound = gram.norm().clamp(min=1e-12)
+                x, gram = x / bound.sqrt(), gram / bound
             x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
         return x.float()

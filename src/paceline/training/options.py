@@ -21,6 +21,7 @@ class TrainingOptions(BaseModel):
     minutes: Annotated[float, Field(gt=0)] | None = None
     steps: Annotated[int, Field(ge=1)] | None = None
     prompts: Path | None = None
+    credit: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
     init: str | None = None
     raw: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

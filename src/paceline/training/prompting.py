@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.bench.contender import FILTERS_OFF
 from paceline.sampling.params import SamplingParams
@@ -13,7 +13,6 @@ from paceline.training.topics import Seed
 
 Message = dict[str, str]
 
-_INVENTING_TEMPERATURE = 0.9
 _MIN_P = 0.03  # cuts the tail, where a small model's text falls apart
 
 
@@ -42,7 +41,7 @@ class Prompter:
         """With `thinking` unset, the template decides."""
         if self.raw:
             return self.tokenizer.encode("".join(f"{each['content']}\n\n" for each in messages))
-        arguments = {} if thinking is None else {"enable_thinking": thinking}
+        arguments: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
         return self.tokenizer.encode_chat(messages, **arguments)
 
     def can_think(self) -> bool:
@@ -57,12 +56,12 @@ class Prompter:
         )
         agreeing = takewhile(lambda pair: pair[0] == pair[1], zip(short, long, strict=False))
         prompt = [token for token, _ in agreeing] or short  # raw text can begin with nothing
-        params = sampling(random, _INVENTING_TEMPERATURE, seed.most_tokens, seed.least_tokens)
+        params = sampling(random, seed.temperature, seed.most_tokens, seed.least_tokens)
         return Request(prompt, params, is_answer=False)
 
     def invented(self, seed: Seed, tokens: Sequence[int]) -> Message:
         text = b"".join(map(self.tokenizer.token_bytes, tokens)).decode(errors="ignore")
-        return user_message(seed.opening + text + seed.closing)
+        return user_message(seed.opening + text)
 
 
 def user_message(text: str) -> Message:

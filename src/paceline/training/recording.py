@@ -1,6 +1,7 @@
 """An `LLM` that keeps the taps and the likeliest tokens of the rows that it computes."""
 
 from collections.abc import Sequence as Items
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -8,9 +9,8 @@ from torch import Tensor
 from paceline.backends.base import Ops
 from paceline.backends.batch import PAGE_SIZE, Batch, slot_of
 from paceline.engine.sequence import Sequence
-from paceline.engine.target import Logits, Target
+from paceline.engine.target import Logits, Step, Target
 from paceline.llm import LLM
-from paceline.loading.loader import Loader
 from paceline.models.decoder import Decoder
 from paceline.training.examples import Example
 from paceline.training.prompting import Request
@@ -28,8 +28,9 @@ class RecordingTarget(Target):
         top = min(top, model.config.vocab_size)
         # BF16, since a residual stream can pass FP16's range.
         self.taps = torch.empty((slots, width), dtype=torch.bfloat16, device=self.backend.device)
-        # Of the last step only: rows that are computed again after preemption skip the head.
-        self.tops: dict[int, Top] = {}
+        # Of the last step only. A sequence gives up its pages in the step that finishes it.
+        self.pages: dict[Sequence, Items[int]] = {}
+        self.tops: dict[Sequence, Top] = {}
 
         def graph(ops: Ops) -> Items[Tensor]:
             hidden, taps = model(ops, cache.layers, tap_layers)
@@ -38,16 +39,19 @@ class RecordingTarget(Target):
 
         self.program = self.backend.compile(graph, self.limits)
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Step) -> Logits:
         logits, values, tokens, taps = self.program(batch)
-        slots = batch.row_fields[Batch.SLOT]
-        self.taps[torch.from_numpy(slots)] = taps.bfloat16()
+        self.taps[torch.from_numpy(batch.row_fields[Batch.SLOT])] = taps.bfloat16()
+        sequences = [sequence for sequence, _ in (*batch.trees, *batch.chunks)]
+        self.pages = {sequence: sequence.place.pages for sequence in sequences}
+        answered = compress(sequences, (span.outputs for span in batch.spans))
         tops = zip(tokens.clone(), values.clone(), strict=True)
-        self.tops = dict(zip(slots[batch.outputs].tolist(), tops, strict=True))
+        self.tops = dict(zip(answered, tops, strict=True))
         return Logits(logits, values[:, :1], tokens[:, :1])
 
-    def example(self, tokens: list[int], pages: Items[int], tops: Items[Top]) -> Example:
-        """Valid until the step after the one in which the sequence finished."""
+    def example(self, sequence: Sequence, tops: Items[Top]) -> Example:
+        """For a sequence that the last step finished."""
+        tokens, pages = sequence.tokens, self.pages[sequence]
         slots = [slot_of(pages, index) for index in range(len(tokens) - 1)]
         top_tokens, top_logits = (torch.stack(column) for column in zip(*tops, strict=True))
         return Example(tokens, self.taps[torch.tensor(slots)], top_tokens, top_logits)
@@ -56,10 +60,6 @@ class RecordingTarget(Target):
 class RecordingLLM(LLM):
     """Load it with no draft, and call `record` before the first request."""
 
-    @property
-    def loader(self) -> Loader:
-        return self._loader
-
     def record(self, tap_layers: Items[int], top: int) -> RecordingTarget:
         self.reset_prefix_cache()  # its pages have no features on file
         target = RecordingTarget(self.engine.target, self.loader.weights.model, tap_layers, top)
@@ -67,6 +67,6 @@ class RecordingLLM(LLM):
         return target
 
     def submit(self, request: Request) -> Sequence:
-        sequence = self._sequence(request.prompt, request.params)
+        sequence = self.requests.sequence(request.prompt, request.params)
         self.engine.add(sequence)
         return sequence

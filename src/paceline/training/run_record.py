@@ -35,8 +35,10 @@ class RunRecord(_Stored):
     target_digest: str
     init: str | None = None
     prompt_files: list[str] = []
+    credits: list[str] = []
     steps: Annotated[int, Field(ge=0)] = 0
     seconds: Annotated[float, Field(ge=0)] = 0.0
+    share_done: Annotated[float, Field(ge=0)] = 1.0  # of the limit last given
     answer_tokens: Annotated[int, Field(ge=0)] = 0
     curve: list[Measurement] = []
 

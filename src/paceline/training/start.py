@@ -52,7 +52,16 @@ def _check_same_run(record: RunRecord, options: TrainingOptions, digest: str) ->
         )
 
 
+def _check_layout(config: dict[str, Any], name: str) -> None:
+    if (layout := DFlashConfig.parse(config, name).layout) != "z-lab":
+        raise TrainingError(
+            f"{name} is in the {layout} layout, and --init can adapt only drafts in z-lab's. "
+            "Leave out --init to train a new draft."
+        )
+
+
 def _open_draft(name: str, loader: Loader) -> Checkpoint:
-    checkpoint = Checkpoint.open(name, check_config=DFlashConfig.parse)
+    checkpoint = Checkpoint.open(name, check_config=_check_layout)
+    _check_layout(checkpoint.config, name)
     dflash_weights(checkpoint, loader.config)  # refuses a misfit, and missing or surplus tensors
     return checkpoint

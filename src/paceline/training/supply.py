@@ -64,5 +64,5 @@ class Supply:
 
     def draw(self, random: np.random.Generator) -> list[Anchored]:
         drawn = self.buffer.draw(self.recipe.anchors, self.recipe.anchor_share, random)
-        self.credit -= sum(len(anchors) for _, anchors in drawn)
+        self.credit -= sum(len(each.anchors) for each in drawn)
         return drawn

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 
 class Seed(NamedTuple):
-    """A prompt to be: `opening`, then what the model invents, then `closing`."""
+    """A prompt to be: `opening`, then what the model invents."""
 
     opening: str
-    closing: str = ""
     least_tokens: int = 4
-    most_tokens: int = 96
+    most_tokens: int = 96  # with none, the prompt is whole as it stands
+    temperature: float = 0.9
+    # Each is added to the prompt to make one more. A passage is too dear to be used only once.
+    sequels: tuple["Seed", ...] = ()
 
 
 _QUESTIONS = (
@@ -41,18 +43,24 @@ _PASSAGES = (
     *("The city of", "Born in 19", "During the war,", "The film was released in", "The river"),
     *("The album", "In biology,", "The history of", "Last summer, my", "The court ruled that"),
 )
-_PASSAGE_TASKS = (
-    ("Summarize this article.\n\n", ""),
-    ("Give a summary of the following text:\n", ""),
-    ("", "\n\nSummarize the text above in a few sentences."),
-    ("", "\n\nList the main facts in this passage."),
-    ("Correct any mistakes, and repeat the whole text.\n\n", ""),
-    ("Read the passage.\n\n", "\n\nQuote its most important sentences."),
-    ("Answer from this text.\n\n", "\n\nQuestion: who or what is it about, and what happened?"),
-    ("", "\n\nAccording to the passage, when and where did this take place?"),
+_SUMMARY_OPENINGS = (
+    *("Summarize this article.\n\n", "Give a summary of the following text:\n", "Summarize: "),
+    *("Sum up: ", "Shorten this. ", "Correct any mistakes, and repeat the whole text.\n\n"),
+)
+_SUMMARY_ENDINGS = ("", " ", "\n", "\n\nSummary:", "\n\nKeep the names and numbers.")
+_READING_OPENINGS = ("", "", "", "Read the passage.\n\n", "Answer from this text.\n\n")
+_READING_TASKS = (
+    *("Summarize the text above in a few sentences.", "List the main facts in this passage."),
+    *("Quote its most important sentences.", "Who or what is it about, and what happened?"),
+)
+_QUESTION_WORDS = ("who", "what", "when did", "where", "how many", "Why did", "Question: Which")
+_GERMAN = (
+    *("Die Regierung hat", "Am Montag wurde", "Ich habe", "Nach Angaben der", "Es ist", "Wir"),
+    *("Der Bürgermeister", "Das Unternehmen", "Im Jahr 20", "Viele Menschen", "Die Polizei", "Er"),
+    *("Auch in", "Für die", "Bei einem", "Sie sagte, dass", "Mit dem", "In den letzten", "Eine"),
 )
 _LANGUAGES = (
-    ("German", ("Die Regierung hat", "Am Montag wurde", "Ich habe", "Nach Angaben der", "Es ist")),
+    ("German", _GERMAN),
     ("French", ("Le gouvernement a", "Je voudrais", "Selon les", "Pourquoi les")),
     ("Spanish", ("El presidente", "Me gustaría", "Según el", "¿Cómo se")),
     ("Italian", ("La città di", "Vorrei sapere")),
@@ -61,11 +69,13 @@ _LANGUAGES = (
     ("Chinese", ("请解释", "今天")),
     ("Japanese", ("日本の", "私は")),
 )
-_PASSAGE_TOKENS = (60, 120, 200, 350, 550, 800)
+_PASSAGE_TOKENS = (60, 100, 150, 220, 300, 450, 650, 1000)
+# Hot text has rare words, which an answer can only have by copying them.
+_COPIED_TEMPERATURES = (0.9, 1.1, 1.3)
 
 
 def draw_seed(random: Random) -> Seed:
-    shares = {_anything: 20, _request: 52, _passage: 16, _other_language: 12}
+    shares = {_anything: 10, _request: 44, _passage: 16, _other_language: 30}
     [kind] = random.choices(list(shares), list(shares.values()))
     return kind(random)
 
@@ -81,20 +91,28 @@ def _request(random: Random) -> Seed:
 
 def _passage(random: Random) -> Seed:
     """A long prompt whose answer copies from it."""
-    before, after = random.choice(_PASSAGE_TASKS)
-    length = random.choice(_PASSAGE_TOKENS)
-    return Seed(before + random.choice(_PASSAGES), after, length, length + 40)
+    if random.random() < 0.5:
+        before = random.choice(_SUMMARY_OPENINGS)
+        sequels = [Seed(ending, most_tokens=0) for ending in random.sample(_SUMMARY_ENDINGS, 2)]
+    else:
+        before = random.choice(_READING_OPENINGS)
+        sequels = [Seed(f"\n{words}", 3, 12) for words in random.sample(_QUESTION_WORDS, 2)]
+        sequels.append(Seed(f"\n\n{random.choice(_READING_TASKS)}", most_tokens=0))
+    opening, length = before + random.choice(_PASSAGES), random.choice(_PASSAGE_TOKENS)
+    return Seed(opening, length, length + 40, random.choice(_COPIED_TEMPERATURES), tuple(sequels))
 
 
 def _other_language(random: Random) -> Seed:
-    language, openings = random.choice(_LANGUAGES[: random.choice((3, len(_LANGUAGES)))])
+    language, openings = random.choice(_LANGUAGES[: random.choice((1, 3, len(_LANGUAGES)))])
     foreign = random.choice(openings)
     opening = random.choice(
         (
             foreign,
             f"Translate from {language} into English: {foreign}",
+            f"Translate {language} to English: {foreign}",
+            f"Translate this {language} sentence to English. {foreign}",
             f"What does this mean in English?\n{foreign}",
             f"Translate into {language}: {random.choice(_PASSAGES)}",
         )
     )
-    return Seed(opening, least_tokens=12, most_tokens=48)
+    return Seed(opening, 12, random.randint(20, 60), random.choice(_COPIED_TEMPERATURES))

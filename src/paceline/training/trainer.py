@@ -1,7 +1,6 @@
 """A training run from start to end: generate, learn, measure and save until the limit."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from random import Random
@@ -14,6 +13,7 @@ from paceline.models.config import DecoderConfig
 from paceline.models.dflash_config import DFlashConfig
 from paceline.models.weights import HEAD
 from paceline.text.prompt_file import Prompt, read_prompts
+from paceline.training.clock import RunningTime
 from paceline.training.compute import arithmetic, torch_threads
 from paceline.training.conversations import Conversations
 from paceline.training.draft_weights import exported_weights
@@ -33,6 +33,7 @@ from paceline.training.supply import Supply
 logger = logging.getLogger("paceline")
 
 _FIRST_LEAD_STEPS = 8  # before the pace is known
+_EARLY = 0.05  # of the run
 
 
 class Progress(NamedTuple):
@@ -50,7 +51,7 @@ def train(
     options: TrainingOptions,
     on_progress: Callable[[Progress], object] = lambda progress: None,
     recipe: Recipe | None = None,
-    clock: Callable[[], float] = time.monotonic,
+    clock: Callable[[], float] | None = None,
 ) -> RunRecord | None:
     """Starts or resumes the run in `options.out`. Only the leading rank reports and returns it."""
     ranks, folder = Ranks.from_environment(), RunFolder(options.out.expanduser())
@@ -63,7 +64,7 @@ def train(
             if options.share_done(start.record) < 1:
                 recipe = recipe or Recipe.for_device(device)
                 report = on_progress if ranks.leads else lambda progress: None
-                run = _Run(options, recipe, ranks, folder, start, report, clock)
+                run = _Run(options, recipe, ranks, folder, start, report, clock or RunningTime())
                 run.go(llm, prompter, prompts)
             elif ranks.leads:
                 logger.info("The run has reached its limit. Raise --minutes or --steps to go on.")
@@ -120,6 +121,8 @@ class _Run:
         conversations = Conversations(prompter, prompts, recipe, llm.max_model_len)
         if options.prompts and options.prompts.name not in record.prompt_files:
             record.prompt_files.append(options.prompts.name)
+        if options.credit and options.credit not in record.credits:
+            record.credits.append(options.credit)
         # A resumed run must not replay the conversations that it began with.
         stream = f"{options.seed} {self.ranks.rank} {record.steps}"
         supply = Supply(llm, conversations, config.target_layer_ids, recipe, stream)
@@ -134,7 +137,10 @@ class _Run:
                 str(dtype).removeprefix("torch."),
             )
         held_out = supply.held_out() if self.ranks.leads else []
-        supply.top_up(min(_FIRST_LEAD_STEPS, recipe.lead_steps), self._count)
+        lead = min(recipe.lead_steps, options.steps or recipe.lead_steps)
+        supply.top_up(min(_FIRST_LEAD_STEPS, lead), self._count)
+        if options.share_done(record) < _EARLY:  # the first weights are fitted to this data
+            supply.top_up(lead, self._count)
         borrowed = Borrowed(weights.model.embedding, weights.matrices[HEAD].read().to(device))
         learner = Learner(
             config,
@@ -165,6 +171,7 @@ class _Run:
             counts = supply.buffer.label_counts
             self.loss = learner.step(supply.draw(random), counts, seed, self._rate_share(done))
             record.steps += 1
+            learner.update_average(recipe.averaged_share * record.steps)
             before, done = done, self._share_done()
             at_mark = int(done * recipe.measurements) > int(before * recipe.measurements)
             affordable = self.measuring_seconds <= recipe.measuring_share * record.seconds
@@ -207,4 +214,5 @@ class _Run:
 
     def _save(self, learner: Learner) -> None:
         if self.ranks.leads:
-            self.folder.save(self.record, self.start.config, exported_weights(learner.draft))
+            self.record.share_done = min(1.0, self.options.share_done(self.record))
+            self.folder.save(self.record, self.start.config, exported_weights(learner.average))
