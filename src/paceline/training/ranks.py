@@ -3,40 +3,24 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed, nn
 
-from paceline import machine
+from paceline.parallel.rank import Rank
 
 
-@dataclass(frozen=True)
-class Ranks:
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
+class Ranks(Rank):
+    """Only the leader reads and writes the run, so machines need share no disk."""
 
     @classmethod
-    def from_environment(cls) -> "Ranks":
-        if not distributed.is_torchelastic_launched():
-            return cls()
-        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-        return cls(*(int(os.environ[name]) for name in names))
+    def from_environment(cls) -> Self:
+        return cls.of_torchrun(int(os.environ.get("WORLD_SIZE", "1"))) or cls()
 
-    @property
-    def leads(self) -> bool:
-        """Only the leader reads and writes the run, so machines need share no disk."""
-        return self.rank == 0
-
-    def own_cores(self) -> int:
-        return max(1, machine.available_cores() // self.local_size)
-
-    def own_device(self, device: str) -> str:
+    def numbered_device(self, device: str) -> str:
         unnumbered = device == "cuda" or (device == "auto" and torch.cuda.is_available())
-        return f"cuda:{self.local_rank}" if unnumbered and self.size > 1 else device
+        return self.own_device("cuda:0") if unnumbered and self.size > 1 else device
 
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:

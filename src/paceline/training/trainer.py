@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline import machine
 from paceline.checkpoint.source import Checkpoint
 from paceline.models.config import DecoderConfig
 from paceline.models.dflash_config import DFlashConfig
@@ -79,10 +80,12 @@ def _load_target(options: TrainingOptions, ranks: Ranks, context: int) -> Record
         exclude_none=True,
     )
     defaults: dict[str, Any] = {
-        "threads": ranks.own_cores(),
+        "threads": ranks.share_of(machine.available_cores()),
         "max_model_len": min(context, longest),
     }
-    return RecordingLLM(draft="none", device=ranks.own_device(options.device), **defaults | given)
+    return RecordingLLM(
+        draft="none", device=ranks.numbered_device(options.device), **defaults | given
+    )
 
 
 def _agreed_start(
@@ -124,7 +127,7 @@ class _Run:
         if options.credit and options.credit not in record.credits:
             record.credits.append(options.credit)
         # A resumed run must not replay the conversations that it began with.
-        stream = f"{options.seed} {self.ranks.rank} {record.steps}"
+        stream = f"{options.seed} {self.ranks.number} {record.steps}"
         supply = Supply(llm, conversations, config.target_layer_ids, recipe, stream)
         weights, device = llm.loader.weights, llm.loader.backend.device
         dtype = arithmetic(options.precision, device)
