@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,7 +9,7 @@ import pytest
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from paceline.backends.cpu import compiler
+from paceline.backends.cpu import compiler, drivers
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.cpu.isa import PORTABLE
 from paceline.checkpoint.matrix import MatrixSource
@@ -99,7 +100,7 @@ def test_changed_code_is_compiled_again(monkeypatch, cache):
 @pytest.mark.parametrize("size", [0, 1000])
 def test_truncated_weights_are_packed_again_and_replaced(cache, source, size):
     first = packed(source)
-    [file] = files_in(cache)
+    [file] = files_in(cache / "weights")
     whole = file.read_bytes()
     os.truncate(file, size)
     assert np.array_equal(packed(source), first)
@@ -121,6 +122,26 @@ def test_a_truncated_kernel_is_compiled_again():
     )
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert child.returncode == 0, child.stderr
+
+
+def test_a_second_launch_loads_every_driver_without_numba(cache):
+    """Numba takes long to import, and LLVM ends a process whose code needs a missing symbol."""
+    names = [name for name, value in vars(drivers).items() if hasattr(value, "cache_info")]
+    first = CpuBackend(1).compiler
+    assert len({first.driver(name) for name in names}) == 8
+    script = (
+        "import sys, pathlib\n"
+        "sys.modules['numba'] = None\n"
+        "from paceline.backends.cpu import compiler, disk_cache, isa\n"
+        f"folder = disk_cache.DiskCache(pathlib.Path({str(cache)!r}))\n"
+        "launch = compiler.Compiler(isa.host_isas()[0], folder)\n"
+        f"assert all(launch.driver(name) for name in {names})\n"
+    )
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    assert child.returncode == 0, child.stderr
+    for name in names:
+        code = first.cache.load_checked(f"{first.folder}/driver_{name}")
+        assert not re.search(rb"numba_|NRT_|Py[A-Z]", code), name
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(monkeypatch, tmp_path, source, caplog):

@@ -36,7 +36,9 @@ def replayer(team, function, counts, factor=1):
 @pytest.mark.parametrize("threads", [1, 2, 3, min(4 * machine.available_cores() + 1, 33)])
 def test_each_item_runs_once_and_after_the_stage_before(threads):
     counts, log, rng = np.zeros(6, np.int64), [], np.random.default_rng(0)
-    replay = replayer(Team(threads), lambda *call: log.append(call), counts, factor=3)
+    replay = replayer(
+        Team(threads, cpu_backend().compiler), lambda *call: log.append(call), counts, factor=3
+    )
     for _ in range(10):
         counts[:] = rng.choice([0, 1, 2, 11], len(counts))
         log.clear()
@@ -53,7 +55,7 @@ def test_every_thread_takes_part_and_the_next_stage_waits_for_the_slowest():
         meeting.wait()
         log.append((stage, thread))
 
-    replayer(Team(3), meet, np.array([3, 3], np.int64))()
+    replayer(Team(3, cpu_backend().compiler), meet, np.array([3, 3], np.int64))()
     assert sorted(log[:3]) + sorted(log[3:]) == [(s, t) for s in range(2) for t in range(3)]
 
 
@@ -86,7 +88,8 @@ def test_helper_threads_end_when_the_back_end_is_dropped(tiny_target, used):
 
 def test_a_program_outlives_its_back_end_and_its_model(tiny_target):
     runner, tokens = TargetRunner(tiny_target, CpuBackend(2)), random_tokens(20)
-    expected = runner.logits(tokens)
+    place = runner.new_place(len(tokens))
+    expected = runner.feed(place, tokens)
     runner.backend = runner.model = runner.cache = None
     gc.collect()
-    assert_identical(runner.logits(tokens), expected)
+    assert_identical(runner.feed(place, tokens), expected)

@@ -10,7 +10,6 @@ from torch import Tensor
 from paceline import machine
 from paceline.backends.base import Graph, Limits, Program
 from paceline.backends.batch import PAGE_SIZE
-from paceline.backends.cpu import drivers
 from paceline.backends.cpu.compiler import Compiler
 from paceline.backends.cpu.disk_cache import DiskCache
 from paceline.backends.cpu.isa import Isa, host_isas
@@ -33,7 +32,8 @@ class CpuBackend:
         self.isa = isa or host_isas()[0]
         self.disk_cache = DiskCache(machine.cache_folder())
         self.compiler = Compiler(self.isa, self.disk_cache)
-        self.team = Team(threads)
+        self.team = Team(threads, self.compiler)
+        self.slot_mover = self.compiler.driver("move_slots")
 
     def available_memory(self) -> int:
         return machine.available_memory()
@@ -60,7 +60,7 @@ class CpuBackend:
             Argument(cache.shape[-1]),
             Argument(heads + 8),
         ]
-        stage = Stage(heads, 1, [Call(drivers.move_slots.address, arguments)])
+        stage = Stage(heads, 1, [Call(self.slot_mover, arguments)])
         self.team.replay(Tape([stage], self.team.threads))
 
     def compile(self, graph: Graph, limits: Limits) -> Program:

@@ -1,4 +1,4 @@
-"""Turns kernel generators into machine code, which is kept on disk."""
+"""Turns kernel generators and drivers into machine code, which is kept on disk."""
 
 import hashlib
 import inspect
@@ -26,6 +26,23 @@ def generate(name: str, isa: Isa, generator: Generator, constants: dict[str, Any
     emitter = Emitter(name, isa, arity)
     generator(emitter, *emitter.arguments, **constants)
     return emitter.finish()
+
+
+def lower_driver(name: str) -> str:
+    """LLVM's text for a driver, as `driver_NAME`.
+
+    Numba's own cache is not used: it cannot be told where to go, and fails if it cannot write.
+    """
+    from paceline.backends.cpu import drivers
+
+    compiled = getattr(drivers, name)()
+    module = binding.parse_assembly(compiled.inspect_llvm())
+    for value in (*module.functions, *module.global_variables):
+        if value.name == compiled.native_name:
+            value.name = f"driver_{name}"
+        elif not value.is_declaration:
+            value.linkage = "internal"  # so the optimizer drops Numba's calls into Python
+    return str(module)
 
 
 def assemble(text: str, machine: Any) -> bytes:
@@ -67,15 +84,26 @@ class Compiler:
         key = (generator, *constants.items())
         if key not in self.addresses:
             name = f"{generator.__name__}_{digest(constants)}"
-            code = self.cache.load_checked(f"{self.folder}/{name}")
-            if code is None:
-                self._announce()
-                code = assemble(generate(name, self.isa, generator, constants), self.machine)
-                self.cache.save_checked(f"{self.folder}/{name}", code)
-            self.engine.add_object_file(binding.ObjectFileRef.from_data(code))
-            self.engine.finalize_object()
-            self.addresses[key] = self.engine.get_function_address(name)
+            self.addresses[key] = self._load(
+                name, lambda: generate(name, self.isa, generator, constants)
+            )
         return self.addresses[key]
+
+    def driver(self, name: str) -> int:
+        """The address of a function in `drivers`."""
+        if (name,) not in self.addresses:
+            self.addresses[name,] = self._load(f"driver_{name}", lambda: lower_driver(name))
+        return self.addresses[name,]
+
+    def _load(self, symbol: str, text: Callable[[], str]) -> int:
+        code = self.cache.load_checked(f"{self.folder}/{symbol}")
+        if code is None:
+            self._announce()
+            code = assemble(text(), self.machine)
+            self.cache.save_checked(f"{self.folder}/{symbol}", code)
+        self.engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self.engine.finalize_object()
+        return int(self.engine.get_function_address(symbol))
 
     def _announce(self) -> None:
         if not self.announced:

@@ -1,15 +1,20 @@
 """The control code around the vector kernels, in Numba. Each driver does one item of a stage.
 
-A driver with more settings than a call has arguments reads them from a record of int64 fields.
+`Compiler.driver` keeps their machine code, so a later launch imports neither this nor Numba. They
+must therefore need nothing of Numba's at run time: no arrays, and no exceptions.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import cfunc, from_dtype, njit, types
 
 from paceline.backends.batch import PAGE_SIZE
+from paceline.backends.cpu import replay
 from paceline.backends.cpu.intrinsics import call, pointer, prefetch
+from paceline.backends.cpu.records import ATTENTION, MATMUL, RECURRENCE
 
 _PREFETCH_BYTES = 1024  # how far ahead of a lone tile, in each stripe, weights are asked for
 _INPUT_PREFETCH_BYTES = 16384
@@ -17,23 +22,15 @@ _SCAN = 64  # values that `top_k` dismisses at a time
 _FORGOTTEN = 30.0  # a decay below exp(-this) becomes 0, since denormal numbers are slow
 
 
-def _record(fields: str) -> np.dtype[Any]:
-    return np.dtype([(field, np.int64) for field in fields.split()])
-
-
-def _driver(*arguments: Any) -> Any:
+def _driver(*arguments: Any) -> Callable[[Callable[..., None]], Callable[[], Any]]:
+    """Turns a function into one that compiles it, for C to call."""
     kinds = [from_dtype(kind) if isinstance(kind, np.dtype) else kind for kind in arguments]
-    return cfunc(types.void(*kinds), cache=True, error_model="numpy")
+    compile_for_c = cfunc(types.void(*kinds), error_model="numpy")
+    return lambda function: functools.cache(lambda: compile_for_c(function))
 
 
 _INT, _INTS = types.int64, types.CPointer(types.int64)
 _FLOATS = types.CPointer(types.float32)
-
-# `rows` is an address; `tiles` that of the tile kernels' addresses, by row count less one.
-MATMUL = _record(
-    "rows tiles tile_rows stripes stripe_bytes blocks block_bytes "
-    "x row_bytes out_stride residual_stride"
-)
 
 
 @_driver(MATMUL, _INTS, _INT, _INT, _INT, _INT, _INT)
@@ -69,16 +66,6 @@ def matmul_panel(
             factors,
         )
         call(pointer(job.tiles, np.int64)[count - 1], arguments)
-
-
-# `runs` holds (first row, rows) for `run_count` runs of rows, each within one sequence. An item is
-# one of `parts` equal shares of a run's queries, which are ordered by key head.
-ATTENTION = _record(
-    "runs run_count parts heads group head_dim window causal tile_rows "
-    "positions visible masks table_starts tables cache page_stride "
-    "queries query_stride norm eps rotary rotary_stride out out_stride score_stride "
-    "prepare_query softmax score_tiles mix_tiles"
-)
 
 
 @njit
@@ -165,11 +152,6 @@ def attend(job: Any, item: int, scratch: int) -> None:
         query += count
 
 
-# `starts` holds each span's first row, then the number of rows. An item is one of the `parts` of a
-# span's state. `operands` holds an address and a stride for each of the step's four row arguments.
-RECURRENCE = _record("starts masks slots states slot_stride parts part_bytes step operands")
-
-
 @_driver(RECURRENCE, _INT, _INT)
 def recur(job: Any, item: int, scratch: int) -> None:
     """Certain rows step the state in place. Each other node leaves its own part in `scratch`."""
@@ -254,3 +236,6 @@ def move_slots(head: int, page_stride: int, head_dim: int, moves: Any) -> None:
             target[at + target_column] = source[at + source_column]
         for at in range(head_dim * PAGE_SIZE, head_dim * (PAGE_SIZE + 1)):
             target[at + target_column * head_dim] = source[at + source_column * head_dim]
+
+
+work = _driver(_INT, _INT)(replay.work)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.backends.base import L2_EPS, DeltaRule, Fill, Limits, Norm
 from paceline.backends.batch import MAX_TREE_NODES, PAGE_SIZE, Batch
-from paceline.backends.cpu import drivers
+from paceline.backends.cpu import records
 from paceline.backends.cpu.compiler import Compiler, Generator
 from paceline.backends.cpu.kernels import attention, inputs, matmul, recurrence, rows
 from paceline.backends.cpu.memory import aligned_bytes
@@ -91,7 +91,7 @@ class Recorder:
         self._each_row(x, encode, x, _ITEM, count, encoded)
         out = self._like(x, weight.outputs)
         job = self._job(
-            drivers.MATMUL,
+            records.MATMUL,
             rows=count,
             tiles=self._tiles(matmul.tile, layout.tile_rows, layout=layout),
             tile_rows=layout.tile_rows,
@@ -110,7 +110,7 @@ class Recorder:
         self._stage(
             self._address(np.ones(1, np.int64)),
             panels,
-            drivers.matmul_panel.address,
+            self.compiler.driver("matmul_panel"),
             job,
             self.scratch,
             Argument(self._address(weight.data), blocks * block_bytes),
@@ -155,7 +155,7 @@ class Recorder:
         half = len(inverse_frequencies)
         out = self.activations.new(self.batch.rows, 2 * half)
         position, frequencies = self.batch.field(Batch.POSITION), self._address(inverse_frequencies)
-        return self._each_row(out, drivers.rotary.address, position, frequencies, half, out)
+        return self._each_row(out, self.compiler.driver("rotary"), position, frequencies, half, out)
 
     def write_cache(
         self,
@@ -189,7 +189,7 @@ class Recorder:
         out = self._like(queries)
         norm_weight, eps = self._norm(norm)
         job = self._job(
-            drivers.ATTENTION,
+            records.ATTENTION,
             runs=self.batch.runs.ctypes.data,
             run_count=self.batch.run_count,
             parts=parts,
@@ -223,7 +223,7 @@ class Recorder:
             mix_tiles=self._tiles(attention.mix_tile, tile_rows, head_dim=head_dim),
         )
         count = self.batch.run_count
-        self._stage(count, parts, drivers.attend.address, job, _ITEM, self.scratch)
+        self._stage(count, parts, self.compiler.driver("attend"), job, _ITEM, self.scratch)
         return out
 
     def causal_conv(self, x: Tensor, kernel: Tensor, history: Tensor) -> Tensor:
@@ -241,7 +241,7 @@ class Recorder:
         unit_length = Norm(torch.full((key_dim,), key_dim**-0.5), L2_EPS / key_dim)
         both, factors = self.rms_norm(x[:, :-width], unit_length), self._like(gates)
         weights = self._address(rule.decay_logs), self._address(rule.decay_biases)
-        self._each_row(gates, drivers.delta_gates.address, gates, *weights, heads, factors)
+        self._each_row(gates, self.compiler.driver("delta_gates"), gates, *weights, heads, factors)
         # Four vectors are enough independent sums, and leave room in the registers.
         columns = math.gcd(value_dim, 4 * self.compiler.isa.lanes)
         step = self.compiler.address(
@@ -277,7 +277,7 @@ class Recorder:
 
     def top_k(self, x: Tensor, k: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         values, columns = self._like(x, k), self._like(x, k, torch.int64)
-        self._each_row(x, drivers.top_k.address, x, x.shape[1], k, ids, values, columns)
+        self._each_row(x, self.compiler.driver("top_k"), x, x.shape[1], k, ids, values, columns)
         return values, columns
 
     def dot_rows(self, x: Tensor, table: Tensor, ids: Tensor) -> Tensor:
@@ -358,7 +358,7 @@ class Recorder:
     def _recur(self, step: int, states: Tensor, parts: int, *operands: Given) -> None:
         part_bytes = math.prod(states.shape[1:]) * states.itemsize // parts
         job = self._job(
-            drivers.RECURRENCE,
+            records.RECURRENCE,
             starts=self.batch.starts.ctypes.data,
             masks=self.batch.field(Batch.MASK).first,
             slots=self.batch.field(Batch.STATE).first,
@@ -374,7 +374,9 @@ class Recorder:
             room = self._address(aligned_bytes(self.threads * size, huge=False))
             self.node_scratches[size] = Argument(room, per_thread=size)
         scratch = self.node_scratches[size]
-        self._stage(self.batch.span_count, parts, drivers.recur.address, job, _ITEM, scratch)
+        self._stage(
+            self.batch.span_count, parts, self.compiler.driver("recur"), job, _ITEM, scratch
+        )
 
     def _across_rows(self, rows_of: Tensor, kernel: int, *arguments: Given) -> None:
         """A call for each row that reads other rows too, and so needs a stage to itself."""
