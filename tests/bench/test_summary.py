@@ -38,9 +38,10 @@ def test_texts_are_compared_with_the_first_contender():
     assert overall["ours"].identical is None
 
 
-def test_streams_share_their_time():
+def test_streams_share_their_time_from_submission():
     batch = [reply(30, 3, start=1), reply(20, 4, start=2), reply(0, 0, start=0.5)]
-    assert summarize([trial("mixed", ours=batch)]).overall["ours"].tokens_per_second.value == 10
+    figures = summarize([trial("mixed", ours=batch)]).overall["ours"]
+    assert figures.tokens_per_second.value == (31 + 21 + 1) / 6
 
 
 def test_replies_of_one_token_have_no_speed():

@@ -102,8 +102,8 @@ def _measure(
 
 def _speed(trials: Sequence[Trial], name: str) -> float | None:
     """Total tokens over total time: a mean of rates would overweight short, lucky replies."""
-    tokens = sum(reply.decode_tokens for reply in _replies(trials, name))
-    seconds = sum(_decode_span(trial.replies[name]) for trial in trials)
+    timed = [_timed(trial.replies[name]) for trial in trials]
+    tokens, seconds = sum(count for count, _ in timed), sum(span for _, span in timed)
     return tokens / seconds if tokens else None
 
 
@@ -112,9 +112,12 @@ def _speedup(trials: Sequence[Trial], subject: str, other: str) -> float | None:
     return ours / theirs if ours and theirs else None
 
 
-def _decode_span(batch: Sequence[Reply]) -> float:
-    """From a batch's earliest first token to its last token."""
-    decoded = [reply for reply in batch if reply.decode_tokens]
-    starts = (reply.time_to_first_token for reply in decoded)
-    ends = (reply.time_to_first_token + reply.decode_seconds for reply in decoded)
-    return max(ends, default=0.0) - min(starts, default=0.0)
+def _timed(batch: Sequence[Reply]) -> tuple[int, float]:
+    """One reply's tokens after the first, or all of a batch's, and the seconds that they took.
+
+    A batch is timed from submission, since engines read its prompts in different orders.
+    """
+    if len(batch) == 1:
+        return batch[0].decode_tokens, batch[0].decode_seconds if batch[0].decode_tokens else 0.0
+    last = max(reply.time_to_first_token + reply.decode_seconds for reply in batch)
+    return sum(reply.tokens for reply in batch), last

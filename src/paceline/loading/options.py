@@ -14,7 +14,16 @@ Method = Literal["dflash", "draft_model", "ngram"]
 _Name = Annotated[str, Field(min_length=1)]
 
 
-class _Strict(BaseModel):
+class Checked(BaseModel):
+    @classmethod
+    def check(cls, **given: Any) -> Self:
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise OptionError(f"Bad options: {describe(error)}.") from None
+
+
+class _Strict(Checked):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
 
@@ -54,13 +63,6 @@ class Options(_Strict):
     kv_cache_memory_bytes: Annotated[int, Field(ge=1)] | None
     backend: Literal["auto", "reference", "cpu", "cuda"]
     max_num_seqs: Annotated[int, Field(ge=1, le=1024)]
-
-    @classmethod
-    def check(cls, **given: Any) -> Self:
-        try:
-            return cls(**given)
-        except ValidationError as error:
-            raise OptionError(f"Bad options: {describe(error)}.") from None
 
     @property
     def named_draft(self) -> str:
