@@ -65,7 +65,7 @@ def _draw_speeds(axes: Axes, summary: Summary) -> None:
     axes.set_ylim(len(groups) - 0.5, -0.5)
     axes.margins(x=0.1)
     axes.set_xlim(left=0)
-    axes.set_xlabel("Tokens a second after the first (line: slowest to fastest trial)")
+    axes.set_xlabel("Tokens a second (line: slowest to fastest trial)")
     names = [printable(name) for name in summary.overall]
     axes.legend(handles, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
 

@@ -83,7 +83,8 @@ def _with_range(measure: Measure | None, decimals: int, unit: str = "") -> str:
 
 def _legend(summary: Summary) -> Text:
     return Text(
-        f"Tokens/s: after the first token. Speedup: {summary.subject} over this row.\n"
+        "Tokens/s: after the first token, or from submission for several streams.\n"
+        f"Speedup: {summary.subject} over this row.\n"
         "Accept: tokens a round. TTFT: median seconds to the first token.\n"
         f"Same: replies with the same text as {summary.subject}."
     )
