@@ -1,17 +1,17 @@
 """What a user may ask of a training run, checked before anything is loaded."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
-from paceline.errors import OptionError, describe
+from paceline.loading.options import Checked
 from paceline.training.run_record import RunRecord
 
 DEFAULT_MINUTES = 30.0
 
 
-class TrainingOptions(BaseModel):
+class TrainingOptions(Checked):
     """The limits are for the run as a whole, over all the times that it is resumed."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -33,13 +33,6 @@ class TrainingOptions(BaseModel):
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 32
-
-    @classmethod
-    def check(cls, **given: Any) -> Self:
-        try:
-            return cls(**given)
-        except ValidationError as error:
-            raise OptionError(f"Bad options: {describe(error)}.") from None
 
     def share_done(self, record: RunRecord) -> float:
         """How much of the nearer limit the run has used."""
