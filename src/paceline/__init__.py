@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from paceline.llm import LLM
     from paceline.sampling.params import SamplingParams
 
+__version__ = "0.1.0"
+
 __all__ = ["LLM", "Chunk", "Completion", "PacelineError", "SamplingParams", "Stats", "ToolCall"]
 
 _LAZY = {"LLM": "paceline.llm", "SamplingParams": "paceline.sampling.params"}

@@ -107,3 +107,11 @@ def test_a_closed_pipe_ends_the_command_quietly(tiny_target):
         complaints = process.stderr.read().decode()
     assert process.returncode == 1
     assert "Error" not in complaints
+
+
+def test_a_typed_line_in_another_encoding_costs_only_its_turn(paceline, tiny_target):
+    result = paceline(
+        "chat", tiny_target, "--json", *TWELVE_TOKENS, stdin=b"caf\xe9\ntea\n", terminal=True
+    )
+    assert result.status == 0
+    assert (result.err.count("UTF-8"), result.out.count('"finish_reason"')) == (1, 1)

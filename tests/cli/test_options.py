@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from paceline import LLM, SamplingParams
+from paceline import LLM, SamplingParams, __version__
 from paceline.cli.options import ModelOptions, SamplingOptions
 
 
@@ -62,6 +62,27 @@ def test_a_mistake_is_one_line_and_exit_status_2(paceline, arguments, message):
     assert (result.status, result.out) == (2, "")
     [line] = result.err.splitlines()
     assert message in line
+
+
+def test_the_version_is_the_packages(paceline):
+    result = paceline("--version")
+    assert (result.status, result.out) == (0, f"paceline {__version__}\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("generate model - <&-", 2, "The prompt is empty"),
+        ("generate model '' 2>&-", 2, None),
+        ("--version >&-", 0, None),
+        ("--version >/dev/full", 2, "No space left on device"),
+    ],
+)
+def test_a_closed_or_full_stream_gives_no_traceback(line, status, message):
+    shell = ["sh", "-c", f'"$0" -m paceline {line}', sys.executable]
+    result = subprocess.run(shell, capture_output=True, text=True, check=False)
+    assert result.returncode == status
+    assert [message in line for line in result.stderr.splitlines()] == ([True] if message else [])
 
 
 def test_an_unknown_option_is_a_mistake_too(paceline):

@@ -1,8 +1,11 @@
 """How replies are shown, with a scripted model in place of the engine."""
 
+import importlib
 import json
 import logging
 import signal
+import sys
+import time
 
 import pytest
 
@@ -89,6 +92,21 @@ def test_control_c_ends_generation_quietly(paceline, model):
     model.script.insert(1, press_control_c)
     result = paceline("generate", "model", "Hi")
     assert (result.status, result.out, result.err.strip()) == (130, "Hel", "")
+
+
+def test_control_c_waits_for_an_import_to_end(paceline, model, tmp_path, monkeypatch):
+    source = "import signal\nsignal.raise_signal(signal.SIGINT)\nwhole = True\n"
+    (tmp_path / "interrupted_module.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def import_and_wait():
+        importlib.import_module("interrupted_module")
+        for _ in range(1200):  # only a failure waits this long
+            time.sleep(0.05)
+
+    model.script = [import_and_wait]
+    assert paceline("generate", "model", "Hi").status == 130
+    assert sys.modules.pop("interrupted_module").whole
 
 
 def test_a_chat_remembers_until_it_is_cleared(paceline, model):

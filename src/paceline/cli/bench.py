@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paceline.cli.options import AsJson, ModelOptions
-from paceline.cli.terminal import say, write
+from paceline.cli.terminal import say, write, writing_to
 
 if TYPE_CHECKING:
     from paceline.bench.result import Result
@@ -88,4 +88,5 @@ def _show(result: "Result", as_json: bool) -> None:
     if as_json:
         write(result.to_json() + "\n", sys.stdout)
     else:
-        Console().print(render_table(result))
+        with writing_to(sys.stdout):
+            Console().print(render_table(result))

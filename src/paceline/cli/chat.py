@@ -1,5 +1,6 @@
 """`paceline chat`: a conversation, one line a turn."""
 
+import io
 import signal
 import sys
 from collections.abc import Iterable, Iterator
@@ -50,6 +51,8 @@ def chat(
 def _typed_lines() -> Iterator[str]:
     import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a stray byte should cost a turn, not the chat
+        sys.stdin.reconfigure(errors="surrogateescape")
     say("Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.")
     try:
         while True:

@@ -2,16 +2,19 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from paceline import __version__
 from paceline.cli.bench import bench
 from paceline.cli.chat import chat
 from paceline.cli.check import check
 from paceline.cli.generate import generate
+from paceline.cli.interrupts import interrupting_between_imports
 from paceline.cli.options import with_option_groups
 from paceline.cli.serve import serve
-from paceline.cli.terminal import say, showing_progress
+from paceline.cli.terminal import open_closed_streams, say, showing_progress, write
 from paceline.cli.train import train
 from paceline.errors import PacelineError
 
@@ -33,10 +36,26 @@ app.command()(with_option_groups(train))
 app.command()(with_option_groups(check))
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        write(f"paceline {__version__}\n", sys.stdout)
+        raise typer.Exit
+
+
+@app.callback()
+def _before_the_command(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    open_closed_streams()
     try:
-        with showing_progress():
+        with interrupting_between_imports(), showing_progress():
             app(args=arguments, prog_name="paceline")
     except PacelineError as error:
         say(f"Error: {error}")

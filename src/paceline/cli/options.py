@@ -34,11 +34,13 @@ AsJson = Annotated[bool, _option("Print the result as one JSON object.", "--json
 class ModelOptions:
     """The arguments of `LLM`."""
 
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")
+    ]
     draft: Annotated[
         str,
         _option(
-            "auto (the default), none, or a draft's hub id or folder.",
+            "auto (the default), none, lookup, or a draft's hub id or folder.",
             "--draft",
             "--spec-model",
             metavar="DRAFT",

@@ -1,14 +1,39 @@
 """Writes text that neither a model nor a checkpoint can use to drive the terminal."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
+
+from paceline.errors import PacelineError
 
 # Every C0 and C1 control but tab and newline, and the overrides that reorder what is shown.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def open_closed_streams() -> None:
+    """Give a standard stream that the caller closed the null device, as a daemon would."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+
+
+@contextmanager
+def writing_to(stream: TextIO) -> Iterator[None]:
+    """Explain a write that fails, as to a full disk. A closed pipe is no mistake."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        with suppress(OSError):
+            stream.close()  # or Python would try what is buffered again as it exits
+        raise PacelineError(
+            f"Cannot write the output: {error.strerror}. Send it somewhere else."
+        ) from error
 
 
 def write(text: str, stream: TextIO) -> None:
@@ -16,8 +41,9 @@ def write(text: str, stream: TextIO) -> None:
     if stream.isatty():
         text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
     encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
-    stream.flush()
+    with writing_to(stream):
+        stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
+        stream.flush()
 
 
 def say(message: str) -> None:
