@@ -39,7 +39,8 @@ class ContextLengthError(RequestError):
     def __init__(self, context: int, size: str) -> None:
         super().__init__(
             f"This model's maximum context length is {context} tokens, and the prompt has {size}, "
-            "which leaves no room for a reply. Shorten it, or raise max_model_len."
+            "which leaves no room for a reply. Shorten it, or raise max_model_len if the model "
+            "and the memory allow more."
         )
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import CheckpointError
@@ -121,6 +123,34 @@ def test_a_half_downloaded_copy_is_completed(hub, lost):
     file.resolve().unlink()
     file.unlink()
     assert not Checkpoint.is_local(HUB_ID)
+    assert filenames(Checkpoint.open(HUB_ID).folder) == filenames(hub.folder)
+
+
+@pytest.mark.parametrize("damaged", ["model.safetensors", "config.json"])
+def test_deleting_the_file_that_the_error_names_mends_the_cache(hub, damaged):
+    file = Checkpoint.open(HUB_ID).folder / damaged
+    os.truncate(file, 100)
+    with pytest.raises(CheckpointError) as caught:
+        Checkpoint.open(HUB_ID)
+    os.remove(re.search(r"Delete (\S+),", str(caught.value))[1])
+    Checkpoint.open(HUB_ID)
+    assert file.read_bytes() == (hub.folder / damaged).read_bytes()
+
+
+def test_control_c_reaches_a_download_of_weights_and_leaves_no_part(hub, tmp_path, monkeypatch):
+    fetch = file_download.http_get
+
+    def fetch_until_interrupted(url, file, **options):
+        fetch(url, file, **options)
+        if url.endswith(".safetensors") and threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt  # which no other thread ever gets
+
+    with monkeypatch.context() as patch:
+        patch.setattr(file_download, "http_get", fetch_until_interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            Checkpoint.open(HUB_ID)
+    assert not Checkpoint.is_local(HUB_ID)
+    assert not list(tmp_path.rglob("*.incomplete"))
     assert filenames(Checkpoint.open(HUB_ID).folder) == filenames(hub.folder)
 
 

@@ -1,9 +1,8 @@
 """Finds a model in the Hugging Face cache, and downloads what is missing."""
 
-import glob
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -73,7 +72,10 @@ def download_gguf(hub_id: str, wanted: str, revision: str | None) -> Path:
     filename = gguf_filenames.choose(f"{hub_id}:{wanted}", offered, wanted)
     gguf_filenames.check_type(filename)
     logger.info("Fetching %s of %s from the Hugging Face Hub", filename, hub_id)
-    return _download(hub_id, revision, gguf_filenames.parts(filename)) / filename
+    parts = gguf_filenames.parts(filename)
+    with _explained(hub_id, revision):
+        paths = {part: _download_large(hub_id, revision, part) for part in parts}
+    return paths[filename]
 
 
 def download_small_files(hub_id: str, revision: str | None) -> Path:
@@ -81,8 +83,11 @@ def download_small_files(hub_id: str, revision: str | None) -> Path:
 
     They come before the weights, so that a copy with all its weights has all of these too.
     """
+    from huggingface_hub import snapshot_download
+
     logger.info("Fetching %s from the Hugging Face Hub", hub_id)
-    folder = _download(hub_id, revision, _SMALL_FILES)
+    with _explained(hub_id, revision):
+        folder = Path(snapshot_download(hub_id, revision=revision, allow_patterns=[*_SMALL_FILES]))
     if not layout.is_dflash(layout.read_json(folder / layout.CONFIG)):
         _mark_absent(hub_id, folder)
     return folder
@@ -90,7 +95,12 @@ def download_small_files(hub_id: str, revision: str | None) -> Path:
 
 def download_weights(hub_id: str, folder: Path) -> None:
     """Fetch the safetensors files of the snapshot that `download_small_files` began."""
-    _download(hub_id, revision=folder.name, filenames=layout.weight_filenames(folder))
+    from huggingface_hub import errors
+
+    for filename in layout.weight_filenames(folder):
+        # Opening the checkpoint explains a file that the repository lacks.
+        with _explained(hub_id, folder.name), suppress(errors.RemoteEntryNotFoundError):
+            _download_large(hub_id, folder.name, filename)
 
 
 def _mark_absent(hub_id: str, folder: Path) -> None:
@@ -116,12 +126,11 @@ def _snapshot(hub_id: str, revision: str | None) -> Path:
     return repository / "snapshots" / commit
 
 
-def _download(hub_id: str, revision: str | None, filenames: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _download_large(hub_id: str, revision: str | None, filename: str) -> Path:
+    """On this thread: after Ctrl-C, `snapshot_download` waits for every file that has begun."""
+    from huggingface_hub import hf_hub_download
 
-    patterns = [glob.escape(name) for name in filenames]
-    with _explained(hub_id, revision):
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+    return Path(hf_hub_download(hub_id, filename, revision=revision))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Which files make up a checkpoint's folder, and how its JSON files are read."""
 
 import json
+import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,7 +17,11 @@ LEGACY_QUANTIZATION = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 
-FETCH_AGAIN = "Delete the file and download or copy it again."
+
+def fetch_again(file: Path) -> str:
+    """The remedy for a damaged file. The hub's cache would only link to the same one again."""
+    damaged = f"{os.path.realpath(file)}, which it links to," if file.is_symlink() else "the file"
+    return f"Delete {damaged} and download or copy it again."
 
 
 def read_text(path: Path) -> str:
@@ -28,7 +33,7 @@ def read_text(path: Path) -> str:
             f"Cannot read {path}: {error.strerror}. Check the file and its permissions."
         ) from error
     except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text. {FETCH_AGAIN}") from error
+        raise CheckpointError(f"{path} is not UTF-8 text. {fetch_again(path)}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,9 +43,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}). {FETCH_AGAIN}") from error
+        raise CheckpointError(f"{path} is not valid JSON ({error}). {fetch_again(path)}") from error
     if not isinstance(content, dict):
-        raise CheckpointError(f"{path} should hold a JSON object. {FETCH_AGAIN}")
+        raise CheckpointError(f"{path} should hold a JSON object. {fetch_again(path)}")
     return content
 
 
@@ -53,7 +58,7 @@ def weight_filenames(folder: Path) -> list[str]:
     if not (isinstance(shards, dict) and shards and all(map(_is_shard_name, shards.values()))):
         raise CheckpointError(
             f"{index} needs a weight_map from tensor names to safetensors files inside "
-            f"{folder}. {FETCH_AGAIN}"
+            f"{folder}. {fetch_again(index)}"
         )
     return sorted(set(shards.values()))
 

@@ -18,7 +18,7 @@ from paceline.checkpoint.formats import (
     Nvfp4Blocks,
     dequantize,
 )
-from paceline.checkpoint.layout import FETCH_AGAIN
+from paceline.checkpoint.layout import fetch_again
 from paceline.checkpoint.stored import FLOAT_DTYPES, StoredTensor, type_name
 from paceline.errors import CheckpointError
 
@@ -162,5 +162,7 @@ def _take(
 
 def _finite(scales: Tensor, stored: StoredTensor) -> Tensor:
     if not scales.isfinite().all():
-        raise CheckpointError(f"{stored.file} holds a scale that is not finite. {FETCH_AGAIN}")
+        raise CheckpointError(
+            f"{stored.file} holds a scale that is not finite. {fetch_again(stored.file)}"
+        )
     return scales

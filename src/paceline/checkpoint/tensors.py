@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from paceline.checkpoint.layout import FETCH_AGAIN
+from paceline.checkpoint.layout import fetch_again
 from paceline.checkpoint.stored import StoredTensor, map_bytes, unmappable
 from paceline.errors import CheckpointError
 
@@ -55,7 +55,7 @@ def read_header(file: Path) -> dict[str, PlainTensor]:
         offset = file.stat().st_size
     except SafetensorError as error:
         raise CheckpointError(
-            f"{file} is cut short, damaged or only a Git LFS pointer ({error}). {FETCH_AGAIN}"
+            f"{file} is cut short, damaged or only a Git LFS pointer ({error}). {fetch_again(file)}"
         ) from error
     except (OSError, RuntimeError) as error:
         raise unmappable(file, error) from error

@@ -140,7 +140,7 @@ def _load_backend(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         file = checkpoint.folder / layout.TOKENIZER
-        raise CheckpointError(f"{file} is damaged ({error}). {layout.FETCH_AGAIN}") from error
+        raise CheckpointError(f"{file} is damaged ({error}). {layout.fetch_again(file)}") from error
     # Trainers leave these behind in the file, and they would silently change a prompt.
     backend.no_truncation()
     backend.no_padding()

@@ -22,7 +22,7 @@ from gguf import (
 )
 
 from paceline.checkpoint.gguf.filenames import CHOOSE_A_TYPE
-from paceline.checkpoint.layout import FETCH_AGAIN
+from paceline.checkpoint.layout import fetch_again
 from paceline.errors import CheckpointError
 
 Value = TypeVar("Value")
@@ -105,7 +105,7 @@ def read_header(file: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
         ) from error
     except (ValueError, OverflowError, struct.error) as error:
         raise CheckpointError(
-            f"{file} is cut short, damaged or only a Git LFS pointer ({error}). {FETCH_AGAIN}"
+            f"{file} is cut short, damaged or only a Git LFS pointer ({error}). {fetch_again(file)}"
         ) from error
 
 
