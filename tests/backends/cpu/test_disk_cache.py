@@ -144,10 +144,11 @@ def test_a_second_launch_loads_every_driver_without_numba(cache):
         assert not re.search(rb"numba_|NRT_|Py[A-Z]", code), name
 
 
-def test_a_folder_that_cannot_be_written_costs_one_warning(monkeypatch, tmp_path, source, caplog):
+@pytest.mark.parametrize("obstacle", ["file", "x" * 300], ids=["unwritable", "unreadable"])
+def test_an_unusable_folder_costs_one_warning(monkeypatch, tmp_path, source, caplog, obstacle):
     expected = packed(source)
     (tmp_path / "file").touch()  # unlike permissions, this stops root too
-    monkeypatch.setenv("PACELINE_CACHE", str(tmp_path / "file" / "cache"))
+    monkeypatch.setenv("PACELINE_CACHE", str(tmp_path / obstacle / "cache"))
     backend, x = CpuBackend(1), noise(2, 5)
     assert np.array_equal(backend.load_matrix(source).data, expected)
     assert_close(apply(backend, lambda ops, x: x, x), [x])

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,19 @@ class DiskCache:
 
     def discard_others(self, name: str, keep: str) -> None:
         """Empties a folder of all but one entry: the rest were made from files since replaced."""
-        for entry in (self.folder / name).glob("*"):
-            if entry.name != keep:
-                shutil.rmtree(entry, ignore_errors=True)
+        with suppress(OSError):
+            for entry in (self.folder / name).iterdir():
+                if entry.name != keep:
+                    shutil.rmtree(entry, ignore_errors=True)
+
+    def load_into(self, name: str, buffer: memoryview) -> bool:
+        """Fills the buffer with what `save` wrote, if that can be read and has the same size."""
+        try:
+            with (self.folder / name).open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                return size == buffer.nbytes and file.readinto(buffer) == size
+        except OSError:
+            return False
 
     def load_checked(self, name: str) -> bytes | None:
         """What `save_checked` wrote, if it is still there and whole."""

@@ -51,11 +51,7 @@ def load_packed(
     identity = (_LAYOUT_VERSION, source.identity, layout)
     home = f"weights/{digest(source.checkpoint.path.resolve())}"
     name = f"{home}/{source.checkpoint.fingerprint}/{digest(identity)}"
-    path = cache.folder / name
-    if path.exists() and path.stat().st_size == whole.nbytes:
-        with path.open("rb") as file:
-            file.readinto(whole.data)
-    else:
+    if not cache.load_into(name, whole.data):
         panel = layout.isa.panel
         step = max(1, _WEIGHTS_AT_A_TIME // (panel * inputs))
 
