@@ -157,6 +157,6 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise CheckpointError(
             f"{hub_id} is not a folder, is not fully in the cache, and could not be downloaded "
-            f"({cause}). Check the name, the network connection, HF_HUB_OFFLINE and the free "
-            "disk space, then try again."
+            f"({cause}). Check the name, the network connection, HF_HUB_OFFLINE, and that "
+            "HF_HOME is writable and has room, then try again."
         ) from error
