@@ -121,7 +121,7 @@ def test_without_draft_decodes_plainly_beside_the_original(llm, tiny_target):
         ("generate", [None], "not NoneType"),
         ("generate", [b"a"], "not bytes"),
         ("generate", [[b"a"]], "list of token ids"),
-        ("generate", [{"a", "b"}], "not set"),
+        ("generate", [{"a"}], "not set"),
         ("generate", ["a", {"max_tokens": 1}], "SamplingParams, not dict"),
         ("generate", [["a", "b"], [greedy()]], "2 prompts, but 1"),
         ("chat", ["Hello"], "Invalid conversation"),
