@@ -14,7 +14,7 @@ from paceline.cli.generate import generate
 from paceline.cli.interrupts import interrupting_between_imports
 from paceline.cli.options import with_option_groups
 from paceline.cli.serve import serve
-from paceline.cli.terminal import open_closed_streams, say, showing_progress, write
+from paceline.cli.terminal import prepare_streams, say, showing_progress, write
 from paceline.cli.train import train
 from paceline.errors import PacelineError
 
@@ -53,7 +53,7 @@ def _before_the_command(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
-    open_closed_streams()
+    prepare_streams()
     try:
         with interrupting_between_imports(), showing_progress():
             app(args=arguments, prog_name="paceline")

@@ -1,5 +1,6 @@
 """Writes text that neither a model nor a checkpoint can use to drive the terminal."""
 
+import io
 import logging
 import os
 import re
@@ -14,11 +15,14 @@ from paceline.errors import PacelineError
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def open_closed_streams() -> None:
-    """Give a standard stream that the caller closed the null device, as a daemon would."""
+def prepare_streams() -> None:
+    """Give closed streams the null device, and escape output that the locale cannot encode."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 @contextmanager
@@ -40,9 +44,8 @@ def write(text: str, stream: TextIO) -> None:
     """Write at once. A terminal gets control characters as escapes; a pipe gets them intact."""
     if stream.isatty():
         text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-    encoding = stream.encoding or "utf-8"
     with writing_to(stream):
-        stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
+        stream.write(text)
         stream.flush()
 
 
