@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -36,6 +37,14 @@ def steady_planner():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loader, "Planner", SteadyPlanner)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def heeding_control_c():
+    """A shell starts its background jobs with the signal ignored, and some tests send it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="session", autouse=True)
