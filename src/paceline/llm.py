@@ -11,7 +11,6 @@ from paceline.engine.sequence import Sequence
 from paceline.errors import RequestError
 from paceline.loading.draft_choice import DraftChoice
 from paceline.loading.leader import open_loader
-from paceline.loading.loader import Loader
 from paceline.loading.options import Options
 from paceline.outputs import Chunk, Completion
 from paceline.requests import Conversation, Prompt, Requests, is_token, listed
@@ -51,17 +50,12 @@ class LLM:
             backend=backend,
             max_num_seqs=max_num_seqs,
         )
-        self._loader = open_loader(options)
-        self.tokenizer = self._loader.tokenizer
+        self.loader = open_loader(options)
+        self.tokenizer = self.loader.tokenizer
         self._requests = Requests(
-            self._loader.checkpoint, self.tokenizer, self._loader.config.vocab_size
+            self.loader.checkpoint, self.tokenizer, self.loader.config.vocab_size
         )
-        self._start(self._loader.choice)
-
-    @property
-    def loader(self) -> Loader:
-        """What was loaded: the checkpoint, its weights and the back end."""
-        return self._loader
+        self._start(self.loader.choice)
 
     @property
     def requests(self) -> Requests:
@@ -89,8 +83,9 @@ class LLM:
         chat = ChatSettings(tools, tool_choice, parallel_tool_calls)
         given = _as_list(messages, "messages")
         several = given and all(isinstance(item, list | tuple) for item in given)
+        requests = self.requests
         prompts = [
-            self.requests.encode_chat(conversation, tools, **template_arguments)
+            requests.encode_chat(conversation, tools, **template_arguments)
             for conversation in (given if several else [given])
         ]
         return self._complete(prompts, params, chat)
@@ -126,8 +121,8 @@ class LLM:
             self.engine.pool.clear()
 
     def _start(self, choice: DraftChoice) -> None:
-        self.engine, self.max_model_len = self._loader.engine(choice)
-        self.description = self._loader.describe(choice)
+        self.engine, self.max_model_len = self.loader.engine(choice)
+        self.description = self.loader.describe(choice)
 
     @contextmanager
     def _running(self, sequences: Items[Sequence]) -> Iterator[None]:
@@ -146,8 +141,9 @@ class LLM:
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
+        requests = self.requests
         sequences = [
-            self.requests.sequence(prompt, own, chat=chat)
+            requests.sequence(prompt, own, chat=chat)
             for prompt, own in zip(prompts, each, strict=True)
         ]
         with self._running(sequences):

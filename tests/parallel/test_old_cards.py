@@ -13,7 +13,7 @@ from paceline.backends.cuda import backend
 from paceline.loading import leader
 from paceline.loading.follower import Follower
 from paceline.parallel.rank import Rank
-from support.cuda import AMPERE, OLD, TURING, VOLTA, load_on
+from support.cuda import AMPERE, OLD, TURING, VOLTA, load_on, properties_of
 from support.draft_layouts import make_guessable_target
 from support.engines import load
 from support.interpreter import mended_interpreter  # noqa: F401 (a fixture)
@@ -27,21 +27,13 @@ PROMPT, PARAMS = list(b"hl"), greedy(9)  # a random draft happens to guess much 
 SEVEN = {"num_speculative_tokens": 7}
 
 
-def properties(card):
-    return SimpleNamespace(
-        name=card.name,
-        major=card.capability[0],
-        minor=card.capability[1],
-        multi_processor_count=card.processors,
-        shared_memory_per_block_optin=card.shared_memory,
-    )
-
-
 @pytest.mark.parametrize("cards", list(permutations([VOLTA, TURING, AMPERE])))
 def test_each_rank_of_a_mixed_machine_asks_only_its_own_card(cards, tiny_target, monkeypatch):
     """On the second of two machines, whose ranks are 3 to 5."""
     options = load(tiny_target).loader.options.model_dump() | {"tensor_parallel_size": 6}
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda at: properties(cards[at.index]))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda at: properties_of(cards[at.index])
+    )
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)

@@ -1,6 +1,7 @@
 """Runs a graph on the `cuda` back end and on the reference."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -75,3 +76,14 @@ def relative_error(result, truth):
     assert result.shape == truth.shape
     result, truth = result.double(), truth.double()
     return ((result - truth).norm(dim=1) / truth.norm(dim=1)).max().item()
+
+
+def properties_of(card):
+    """What PyTorch would say of it."""
+    return SimpleNamespace(
+        name=card.name,
+        major=card.capability[0],
+        minor=card.capability[1],
+        multi_processor_count=card.processors,
+        shared_memory_per_block_optin=card.shared_memory,
+    )

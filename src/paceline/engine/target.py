@@ -1,7 +1,9 @@
 """Runs the target model, and the draft's context along with it."""
 
 import math
+from collections.abc import Callable
 from collections.abc import Sequence as Items
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -67,7 +69,7 @@ def _check_finite(largest: float) -> None:
         )
 
 
-def logits_of(model: Decoder, cache: Cache, reader: TapReader | None, ops: Ops) -> Tensor:
+def _logits_of(model: Decoder, cache: Cache, reader: TapReader | None, ops: Ops) -> Tensor:
     hidden, taps = model(ops, cache.layers, reader.tap_layers if reader else ())
     if reader:
         reader.write_context(ops, taps)
@@ -85,12 +87,14 @@ class Target:
     ) -> None:
         self.backend, self.limits = backend, limits
         self.caches = [cache, reader.cache] if reader else [cache]
+        self._compile(partial(_logits_of, model, cache, reader), reader)
 
+    def _compile(self, logits_graph: Callable[[Ops], Tensor], reader: TapReader | None) -> None:
         def graph(ops: Ops) -> Items[Tensor]:
-            logits = logits_of(model, cache, reader, ops)
+            logits = logits_graph(ops)
             return logits, *ops.top_k(logits, 1)
 
-        self.program = backend.compile(graph, limits)
+        self.program = self.backend.compile(graph, self.limits)
 
     def run(self, batch: Step) -> Logits:
         return Logits(*self.program(batch))

@@ -174,10 +174,7 @@ class Loader:
 
     def _plan(self, caches: Caches, draft: Draft | None, capacity: Capacity) -> MemoryPlan:
         plan = plan_memory(self.options, caches, self._weight_bytes(draft), capacity)
-        is_tight = plan.max_model_len < (
-            self.options.max_model_len or self.config.max_position_embeddings
-        ) or plan.sequences < min(self.options.max_num_seqs, self.backend.step_rows)
-        logger.log(logging.INFO if is_tight else logging.DEBUG, "Memory: %s.", plan.summary)
+        logger.log(logging.INFO if plan.is_tight else logging.DEBUG, "Memory: %s.", plan.summary)
         return plan
 
     def _quantized_bytes(self) -> dict[str, int]:

@@ -31,6 +31,7 @@ class MemoryPlan(NamedTuple):
     max_model_len: int
     window: int | None  # set if sliding layers get a pool of their own
     summary: str
+    is_tight: bool  # whether the context or the number of requests had to shrink
 
 
 class Capacity(NamedTuple):
@@ -136,28 +137,32 @@ def plan_memory(
     idle_pages = pages if options.kv_cache_memory_bytes else caches.pages_for(wanted)
     room, context = caches.room(pages, sequences), min(wanted, pages * PAGE_SIZE - caches.lookahead)
     if not room.states:  # short sequences take fewer of the windows' pages, so more may run
-        sequences = min(options.max_num_seqs, caches.backend.step_rows)
+        sequences = _most_sequences(options, caches)
     keys = caches.size(room._replace(states=0, rows=0))
     parts = _parts(weights, cache=keys, states=caches.size(room) - keys)
     summary = (
         f"{parts}, of {_size(available)} available on {caches.backend.device}: room for a "
         f"context of {context} tokens, and {sequences} request{'s' * (sequences > 1)} at a time"
     )
-    return MemoryPlan(room, idle_pages, sequences, context, caches.window(pages), summary)
+    is_tight = context < wanted or sequences < _most_sequences(options, caches)
+    return MemoryPlan(room, idle_pages, sequences, context, caches.window(pages), summary, is_tight)
+
+
+def _most_sequences(options: Options, caches: Caches) -> int:
+    return min(options.max_num_seqs, caches.backend.step_rows)
 
 
 def _sequences(
     options: Options, caches: Caches, budget: int, least_pages: int, most_pages: int
 ) -> int:
     """How many get room for a whole window, and for their states."""
-    most = min(options.max_num_seqs, caches.backend.step_rows)
 
     def fits(sequences: int) -> bool:
         fixed = caches.size(caches.room(most_pages, sequences)._replace(pages=0))
         least = caches.size(caches.room(least_pages, sequences))
         return fixed <= _SEQUENCE_SHARE * budget and least <= budget
 
-    return max(1, _largest(most, fits))
+    return max(1, _largest(_most_sequences(options, caches), fits))
 
 
 def _does_not_fit(

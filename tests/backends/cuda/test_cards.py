@@ -15,7 +15,18 @@ from paceline.backends.selection import create_backend
 from paceline.checkpoint.matrix import MatrixSource
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import OptionError, PacelineError
-from support.cuda import AMPERE, DEVICE, HOPPER, NATIVE, OLD, ON_GPU, TURING, VOLTA, needs_gpu
+from support.cuda import (
+    AMPERE,
+    DEVICE,
+    HOPPER,
+    NATIVE,
+    OLD,
+    ON_GPU,
+    TURING,
+    VOLTA,
+    needs_gpu,
+    properties_of,
+)
 
 
 @pytest.fixture
@@ -24,14 +35,7 @@ def node(monkeypatch, tmp_path):
     node = SimpleNamespace(cards=[], faults=[], checked=[])
 
     def properties(device):
-        card = node.cards[device.index]
-        return SimpleNamespace(
-            name=card.name,
-            major=card.capability[0],
-            minor=card.capability[1],
-            multi_processor_count=card.processors,
-            shared_memory_per_block_optin=card.shared_memory,
-        )
+        return properties_of(node.cards[device.index])
 
     def find_faults(backend, card):
         node.checked.append(card)

@@ -1,10 +1,11 @@
 """Runs a step as one whole round, and reads what the device guessed and chose."""
 
-from functools import partial
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from paceline.backends.base import Backend, Limits
+from paceline.backends.base import Backend, Limits, Ops
 from paceline.backends.batch import Batch
 from paceline.backends.rounds import (
     UNDECIDED,
@@ -17,7 +18,7 @@ from paceline.backends.rounds import (
 from paceline.drafting.dflash import DFlashDrafter
 from paceline.drafting.tree import Tree
 from paceline.engine.device.shapes import Sketch
-from paceline.engine.target import Logits, Step, TapReader, Target, logits_of
+from paceline.engine.target import Logits, Step, TapReader, Target
 from paceline.models.cache import Cache
 from paceline.models.decoder import Decoder
 from paceline.sampling.noise import Purpose
@@ -48,22 +49,15 @@ class SampledLogits(Logits):
 class DeviceTarget(Target):
     """Every step samples on the device, so a token does not depend on who made the guesses."""
 
-    def __init__(
-        self,
-        model: Decoder,
-        backend: RoundBackend,
-        cache: Cache,
-        limits: Limits,
-        reader: TapReader | None = None,
-    ) -> None:
-        self.backend, self.limits = backend, limits
-        self.caches = [cache, reader.cache] if reader else [cache]
+    def _compile(self, logits_graph: Callable[[Ops], Tensor], reader: TapReader | None) -> None:
+        backend = self.backend
+        assert isinstance(backend, RoundBackend)
         self.drafter = draft = None
         if isinstance(reader, DFlashDrafter) and not reader.late_selector:
             tokens = reader.model.head_tokens
             table = None if tokens is None else torch.tensor(tokens, device=backend.device)
             self.drafter, draft = reader, LatticeDraft(reader.graph, table)
-        self.round = backend.compile_round(partial(logits_of, model, cache, reader), draft, limits)
+        self.round = backend.compile_round(logits_graph, draft, self.limits)
 
     def run(self, batch: Step) -> Logits:
         rules = [
