@@ -80,11 +80,12 @@ class Link:
     def notice(self, topic: str, rank: int) -> Any:
         """What `rank` has posted, or None."""
         key = f"{topic}/{rank}"
-        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+        with talking():
+            return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def collect(self, topic: str, check: Callable[[], object]) -> list[Any]:
         """Waits for every other rank's notice, however long. Unlike Gloo, it heeds Ctrl-C."""
-        while not self._store.check([f"{topic}/{rank}" for rank in self.rank.others]):
+        while not self._all_posted(topic):
             check()
             time.sleep(_POLL_SECONDS)
         return [self.notice(topic, rank) for rank in self.rank.others]
@@ -116,6 +117,10 @@ class Link:
         for rank in self.rank.others:
             with suppress(LinkError):
                 self._send(bytearray(1), [rank], _LIFELINE, patience)
+
+    def _all_posted(self, topic: str) -> bool:
+        with talking():
+            return self._store.check([f"{topic}/{rank}" for rank in self.rank.others])
 
     def _send(self, data: bytearray, ranks: Sequence[int], tag: int, patience: timedelta) -> None:
         with talking():

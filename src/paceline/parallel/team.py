@@ -59,6 +59,7 @@ class Team:
 
     def check(self) -> None:
         if self._watch.failure:
+            self._watch.stopped.wait(_MOMENT.seconds)  # so that no worker outlives the error
             raise RankError(f"{self._watch.failure}. The ranks have stopped: load the model again.")
 
     def ask(self, name: str, *arguments: object) -> int:
@@ -68,39 +69,48 @@ class Team:
 
     def check_answers(self, number: int) -> None:
         """Raises an error that a rank has answered with. The ranks are still in step."""
-        self.check()
-        for rank in self.link.rank.others:
-            if "error" in (answer := self.link.notice(f"answer/{number}", rank) or {}):
-                kind = getattr(errors, answer["kind"], RankError)
-                raise kind(f"On rank {rank}: {answer['error']}")
+        with self._in_touch():
+            for rank in self.link.rank.others:
+                if "error" in (answer := self.link.notice(f"answer/{number}", rank) or {}):
+                    kind = getattr(errors, answer["kind"], RankError)
+                    raise kind(f"On rank {rank}: {answer['error']}")
 
     def answers(self, number: int) -> list[Any]:
-        answers = self.link.collect(f"answer/{number}", lambda: self.check_answers(number))
+        with self._in_touch():
+            answers = self.link.collect(f"answer/{number}", lambda: self.check_answers(number))
         self.check_answers(number)
         return [answer["value"] for answer in answers]
 
     @contextmanager
     def together(self, name: str, *arguments: object) -> Iterator[int]:
         """Gives an order whose exchanges the body takes part in. Ctrl-C waits until it ends."""
-        with _uninterrupted(), self._lock:
-            self.check()
+        with _uninterrupted(), self._lock, self._in_touch():
             number, dropped = next(self._numbers), []
             while self._dropped:
                 dropped.append(self._dropped.popleft())
             try:
                 self.link.send([number, dropped, name, arguments])
                 yield number
-            except LinkError as error:
-                self._watch.stopped.wait(_MOMENT.seconds)  # a lifeline tells which rank it was
-                self._watch.stop(f"The ranks lost touch ({error})")
+            except LinkError:
+                raise
             except BaseException as error:
                 self._watch.stop(f"Rank 0 broke off in the middle of a step ({error!r})")
                 raise
-            self.check()
 
     def drop_with(self, owner: object, number: int) -> None:
         """Once `owner` is gone, the next order has the others drop what order `number` made."""
         weakref.finalize(owner, self._dropped.append, number)
+
+    @contextmanager
+    def _in_touch(self) -> Iterator[None]:
+        """A rank's end breaks the link, and may take the store with it. This names the rank."""
+        self.check()
+        try:
+            yield
+        except LinkError as error:
+            self._watch.stopped.wait(_MOMENT.seconds)  # a lifeline tells which rank it was
+            self._watch.stop(f"The ranks lost touch ({error})")
+        self.check()
 
 
 class _Watch:
@@ -144,7 +154,7 @@ class _Watch:
             logger.error("%s.", self.failure)
 
     def _cause(self, rank: int) -> str:
-        with suppress(RuntimeError):  # the store may have gone with it
+        with suppress(LinkError):  # the store may have gone with it
             if last_words := self._link.notice("failure", rank):
                 return f"Rank {rank} failed ({last_words})"
         return f"Rank {rank} {self._workers.fate(rank) if self._workers else 'has gone'}"
