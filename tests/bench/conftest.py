@@ -6,6 +6,7 @@ import pytest
 
 from paceline.bench.records import Reply, Sampling, Setup, Trial
 from paceline.bench.result import Result
+from paceline.outputs import Description
 
 
 class MockPeer(ThreadingHTTPServer):
@@ -17,6 +18,7 @@ class MockPeer(ThreadingHTTPServer):
         self.models = {"data": [{"id": "echo"}]}
         self.requests = []
         self.authorization = None
+        self.stats = None
         self.before_answer = lambda: None
         self.answers_left = float("inf")
 
@@ -37,7 +39,8 @@ class EchoHandler(BaseHTTPRequestHandler):
             return
         words = request["messages"][-1]["content"].split(" ")
         chunks = [{"choices": [{"delta": {"content": f"{word} "}}]} for word in words]
-        chunks.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+        finish = {"delta": {}, "finish_reason": "stop", "stats": self.server.stats}
+        chunks.append({"choices": [finish]})
         chunks.append({"choices": [], "usage": {"completion_tokens": len(words) + 1}})
         events = [*(json.dumps(chunk, ensure_ascii=False) for chunk in chunks), "[DONE]"]
         self.respond(200, "text/event-stream", "".join(f"data: {event}\n\n" for event in events))
@@ -64,14 +67,15 @@ def mock_peer():
 
 @pytest.fixture
 def make_result():
-    def make(task="chat", peer="peer", decode_tokens=10):
+    def make(task="chat", peer="peer", decode_tokens=10, model="tiny"):
         rounds, accepted = (4, [4, 2]) if decode_tokens else (0, [])
         replies = {
             "speculative": [Reply("text", 11, 0.25, decode_tokens, 0.5, rounds, accepted)],
             peer: [Reply("text", 11, 0.5, decode_tokens, 2.0)],
         }
         sampling = Sampling(max_tokens=11, temperature=0.0, seed=0)
-        setup = Setup("tiny", "q8_0", "cpu", "cpu", 2, "lookup", "Some CPU", sampling, 1, 1, {})
+        engine = Description(model, "q8_0", "cpu", "cpu", 2, "lookup")
+        setup = Setup(model, engine, "Some CPU", sampling, 1, 1, {})
         return Result(setup, planned_trials=2, trials=[Trial(task, 0, 0, replies)])
 
     return make

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from paceline.cli.main import main
+from paceline.cli.options import ModelOptions
 
 
 @pytest.fixture
@@ -35,6 +36,7 @@ def test_plain_and_speculative_give_the_same_texts(bench, out, tiny_draft, tempe
     assert status == 0
     assert result == json.loads(out.read_text())
     assert result["complete"]
+    assert {"model", "weight_format", "draft", "device", "threads"} <= set(result["setup"])
     assert list(result["tasks"]) == ["a", "b"]
     assert list(result["overall"]) == ["speculative", "plain"]
     plain = result["overall"]["plain"]
@@ -61,6 +63,22 @@ def test_a_peer_is_timed_on_the_same_batches(bench, out, mock_peer):
     assert [len(trial["replies"]["plain"]) for trial in trials] == [2, 2]
 
 
+def test_peers_alone_are_compared_with_the_first_and_no_model_loads(
+    bench, out, mock_peer, monkeypatch
+):
+    monkeypatch.delattr(ModelOptions, "load")
+    mock_peer.stats = {"rounds": 2, "accepted_per_position": [2], "drafted": 6}
+    peers = "--peer", f"ours={mock_peer.url}", "--peer", f"plain={mock_peer.url}"
+    status, printed = bench("--peers-only", *peers, "--limit", 1)
+    assert status == 0
+    assert "Speedup: ours over this row" in printed.out
+    assert "over HTTP" in printed.out
+    assert out.with_suffix(".png").exists()
+    ours, other = json.loads(out.read_text())["overall"].values()
+    assert (ours["acceptance_length"], ours["acceptance_by_position"]) == (2, [1])
+    assert other["identical"] == 1
+
+
 def test_a_run_that_fails_keeps_its_finished_trials(bench, out, mock_peer):
     mock_peer.answers_left = 3  # the warm-up and two prompts
     status, printed = bench("--draft", "none", "--peer", mock_peer.url)
@@ -78,6 +96,8 @@ def test_a_run_that_fails_keeps_its_finished_trials(bench, out, mock_peer):
         (["--temperature", -1], "temperature"),
         (["--repeats", 0], "--repeats"),
         (["--peer", "nowhere"], "not an HTTP URL"),
+        (["--peers-only"], "nothing to time"),
+        (["--peers-only", "--peer", "nowhere", "--threads", 1], "Give them to the servers"),
     ],
 )
 def test_mistakes_are_found_before_the_model_loads(bench, tmp_path, out, options, message):

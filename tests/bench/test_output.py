@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from matplotlib.image import imread
@@ -67,3 +68,16 @@ def test_names_stay_text(tmp_path, make_result, decode_tokens):
     assert r"[/b]\x1b[2J" in shown(result)
     assert r"_$\no$" in shown(result)
     assert imread(save(tmp_path / "run.json", result).chart_path).std() > 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_name_can_be_drawn(tmp_path, make_result):
+    """Matplotlib warns of a glyph that it lacks, and of labels that leave the bars no room."""
+    name = r"café 日本語 $\no$ " * 20
+    result = make_result(name, peer=name, model=name)
+    assert imread(save(tmp_path / "run.json", result).chart_path).std() > 0
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert OutputFiles(Path("~/run.json")).chart_path == tmp_path / "run.png"

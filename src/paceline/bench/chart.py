@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from paceline.bench.labels import printable
@@ -21,6 +22,7 @@ _STYLE: dict[Any, bool] = {
 _BARS_HEIGHT = 0.8  # of the space that a task has
 _INCHES_A_BAR = 0.24
 _MOST_INCHES = 60
+_LONGEST_LABEL, _LONGEST_CAPTION = 32, 130  # characters; more would crowd out the bars
 
 
 def render_chart(result: Result) -> bytes:
@@ -31,7 +33,8 @@ def render_chart(result: Result) -> bytes:
     shares = summary.overall[summary.subject].acceptance_by_position
     with rc_context(_STYLE):
         figure = Figure(figsize=(11, height), layout="constrained")
-        figure.suptitle("\n".join(map(printable, result.caption())), fontsize=10, wrap=True)
+        caption = (_label(line, _LONGEST_CAPTION) for line in result.caption())
+        figure.suptitle("\n".join(caption), fontsize=10)
         grid = figure.add_gridspec(1, 3)
         _draw_speeds(figure.add_subplot(grid[0, :2] if shares else grid[0, :]), summary)
         if shares:
@@ -39,6 +42,15 @@ def render_chart(result: Result) -> bytes:
         png = BytesIO()
         figure.savefig(png, format="png", dpi=130, metadata={"Software": FORMAT})
     return png.getvalue()
+
+
+def _label(name: str, longest: int = _LONGEST_LABEL) -> str:
+    """Spells out what the font lacks, and cuts a long name in its middle."""
+    font = get_font(findfont(FontProperties()))
+    text = "".join(
+        char if font.get_char_index(ord(char)) else ascii(char)[1:-1] for char in printable(name)
+    )
+    return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
 
 
 def _draw_speeds(axes: Axes, summary: Summary) -> None:
@@ -61,12 +73,12 @@ def _draw_speeds(axes: Axes, summary: Summary) -> None:
         values = [f"{speed.value:.1f}" if speed.value else "not measured" for speed in speeds]
         axes.bar_label(bars, values, padding=4, fontsize=8)
         handles.append(bars)
-    axes.set_yticks(range(len(groups)), [printable(task) for task, _ in groups])
+    axes.set_yticks(range(len(groups)), [_label(task) for task, _ in groups])
     axes.set_ylim(len(groups) - 0.5, -0.5)
     axes.margins(x=0.1)
     axes.set_xlim(left=0)
     axes.set_xlabel("Tokens a second (line: slowest to fastest trial)")
-    names = [printable(name) for name in summary.overall]
+    names = [_label(name) for name in summary.overall]
     axes.legend(handles, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
 
 

@@ -22,8 +22,8 @@ class OutputFiles:
                 f"--out {json_path} does not end in .json. "
                 "Name the JSON file; the chart goes beside it as .png."
             )
-        self.json_path = json_path
-        self.chart_path = json_path.with_suffix(".png")
+        self.json_path = json_path.expanduser()  # a shell leaves `--out=~/run.json` as it is
+        self.chart_path = self.json_path.with_suffix(".png")
         for path in (self.json_path, self.chart_path):
             with _scratch_beside(path):
                 _refuse_foreign_file(path)

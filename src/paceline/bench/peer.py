@@ -77,7 +77,7 @@ class PeerContender:
             "messages": prompt.messages,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "cache_prompt": False,  # llama.cpp's switch; our own prefix cache is emptied too
+            "cache_prompt": False,  # heeded by llama.cpp and by Paceline's server
             **asdict(sampling),
             **FILTERS_OFF,
         }

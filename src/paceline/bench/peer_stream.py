@@ -18,9 +18,15 @@ class _Delta(BaseModel):
     reasoning: str | None = None
 
 
+class _Stats(BaseModel):
+    rounds: int | None = None
+    accepted_per_position: list[int] = []
+
+
 class _Choice(BaseModel):
     delta: _Delta = _Delta()
     finish_reason: str | None = None
+    stats: _Stats | None = None  # Paceline's own addition
 
 
 class _Usage(BaseModel):
@@ -71,12 +77,14 @@ def reply_from_stream(arrivals: Sequence[Arrival], count_tokens: Callable[[str],
     start = opening[-1][0]
     opening_tokens = count_tokens("".join(text for _, text in opening))
     decode_tokens = max(tokens - opening_tokens, 0) if finish > burst_end else 0
+    reported = (choice.stats for _, chunk in arrivals for choice in chunk.choices if choice.stats)
     return Reply(
         text="".join(text for _, text in pieces),
         tokens=tokens,
         time_to_first_token=start,
         decode_tokens=decode_tokens,
         decode_seconds=finish - start if decode_tokens else 0.0,
+        **next(reported, _Stats()).model_dump(),
     )
 
 

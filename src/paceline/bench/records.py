@@ -15,9 +15,11 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Setup(Description):
+class Setup:
     """What was measured, and on what."""
 
+    model: str
+    engine: Description | None  # the one in this process
     cpu: str
     sampling: Sampling
     streams: int
@@ -34,7 +36,7 @@ class Reply:
     time_to_first_token: float
     decode_tokens: int
     decode_seconds: float
-    rounds: int | None = None  # a peer does not tell
+    rounds: int | None = None  # of the peers, only Paceline's server tells
     accepted_per_position: list[int] = field(default_factory=list)
 
 

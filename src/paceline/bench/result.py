@@ -28,12 +28,16 @@ class Result:
     def caption(self) -> list[str]:
         """The lines that must accompany the figures wherever they are shown."""
         setup, sampling = self.setup, self.setup.sampling
-        engine = f"device: {setup.device}; back end: {setup.backend}; threads: {setup.threads}"
+        if engine := setup.engine:
+            what = f"{setup.model}, {engine.weight_format}; draft: {engine.draft}"
+            how = f"device: {engine.device}; back end: {engine.backend}; threads: {engine.threads}"
+        else:
+            what, how = setup.model, "every engine timed over HTTP"
         sampled = f"temperature: {sampling.temperature:g}; seed: {sampling.seed}"
         load = f"streams: {setup.streams}; repeats: {setup.repeats}"
         lines = [
-            f"{setup.model}, {setup.weight_format}; draft: {setup.draft}",
-            f"{setup.cpu}; {engine}",
+            what,
+            f"{setup.cpu}; {how}",
             f"max tokens: {sampling.max_tokens}; {sampled}; {load}",
         ]
         if not self.complete:
@@ -42,4 +46,6 @@ class Result:
 
     def to_json(self) -> str:
         header = {"format": FORMAT, "complete": self.complete}
-        return json.dumps({**header, **asdict(self.summary), **asdict(self)}, indent=1)
+        content = asdict(self)
+        content["setup"] |= content["setup"].pop("engine") or {}
+        return json.dumps(header | asdict(self.summary) | content, indent=1)

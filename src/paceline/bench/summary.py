@@ -81,7 +81,9 @@ def _figures(trials: Sequence[Trial], name: str, subject: str) -> Figures:
         ),
         identical=None if name == subject else sum(same),
         time_to_first_token=median(reply.time_to_first_token for reply in replies),
-        acceptance_length=sum(r.decode_tokens for r in replies) / rounds if rounds else None,
+        acceptance_length=sum(r.tokens - 1 for r in replies if r.rounds) / rounds
+        if rounds
+        else None,
         acceptance_by_position=[sum(counts) / rounds for counts in by_depth] if rounds else [],
     )
 

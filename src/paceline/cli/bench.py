@@ -8,6 +8,7 @@ import typer
 
 from paceline.cli.options import AsJson, ModelOptions
 from paceline.cli.terminal import say, write, writing_to
+from paceline.errors import OptionError
 
 if TYPE_CHECKING:
     from paceline.bench.result import Result
@@ -39,6 +40,9 @@ def bench(
             metavar="[NAME=]URL", help="Also time this OpenAI-compatible server. Repeatable."
         ),
     ] = None,
+    peers_only: Annotated[
+        bool, typer.Option("--peers-only", help="Load no model: MODEL gives only its tokenizer.")
+    ] = False,
     peer_api_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="A key to send to every peer.")
     ] = None,
@@ -48,6 +52,13 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time speculative against plain decoding, and against other servers."""
+    if peers_only and not peer:
+        raise OptionError("--peers-only leaves nothing to time. Name each server with --peer URL.")
+    if peers_only and model != ModelOptions(model.model):
+        raise OptionError(
+            "--peers-only loads no model, so options such as --draft, --quantization and "
+            "--threads would do nothing. Give them to the servers instead."
+        )
     # These bring in PyTorch and matplotlib, which `--help` should not wait for.
     from paceline.bench.benchmark import Benchmark
     from paceline.bench.builtin_prompts import builtin_prompts
@@ -70,7 +81,7 @@ def bench(
     files = OutputFiles(out)
     result = None
     try:
-        for result in benchmark.run(model.load):
+        for result in benchmark.run(model.model, None if peers_only else model.load):
             files.save_json(result)
             say(progress_line(result))
     finally:
