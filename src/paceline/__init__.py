@@ -3,22 +3,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paceline.errors import PacelineError
-from paceline.outputs import Chunk, Completion, Stats, ToolCall
-
 if TYPE_CHECKING:
+    from paceline.errors import PacelineError
     from paceline.llm import LLM
+    from paceline.outputs import Chunk, Completion, Stats, ToolCall
     from paceline.sampling.params import SamplingParams
 
 __version__ = "0.1.0"
 
 __all__ = ["LLM", "Chunk", "Completion", "PacelineError", "SamplingParams", "Stats", "ToolCall"]
 
-_LAZY = {"LLM": "paceline.llm", "SamplingParams": "paceline.sampling.params"}
+_HOMES = {
+    "LLM": "llm",
+    "PacelineError": "errors",
+    "SamplingParams": "sampling.params",
+    **dict.fromkeys(["Chunk", "Completion", "Stats", "ToolCall"], "outputs"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """PyTorch takes seconds to import, which `paceline --help` should not wait for."""
-    if name not in _LAZY:
+    """The command must take charge of Ctrl-C at once, and `--help` should not wait for PyTorch."""
+    if name not in _HOMES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(f"paceline.{_HOMES[name]}"), name)

@@ -136,3 +136,9 @@ def test_a_refused_turn_ends_a_piped_chat_but_not_a_typed_one(paceline, model):
     typed = paceline("chat", "model", stdin=b"one\ntwo\n", terminal=True)
     assert (typed.status, typed.err.count("Too long.")) == (0, 2)
     assert contents(model.prompts[-1]) == ["two"]
+
+
+def test_control_c_while_the_commands_are_built_is_quiet(paceline, monkeypatch):
+    monkeypatch.setattr("typer.main.get_command", lambda app: press_control_c())
+    result = paceline("--version")
+    assert (result.status, result.err) == (130, "")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paceline.cli.options import AsJson, ModelOptions
+from paceline.cli.options import AsJson, ModelOptions, PromptFile
 from paceline.cli.terminal import say, write, writing_to
 from paceline.errors import OptionError
 
@@ -16,10 +16,7 @@ if TYPE_CHECKING:
 
 def bench(
     model: ModelOptions,
-    prompts: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="JSON Lines, or a prompt a line. Default: built in."),
-    ] = None,
+    prompts: PromptFile = None,
     task: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this task. Repeatable.")
     ] = None,

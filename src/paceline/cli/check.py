@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from paceline.cli.options import AsJson, ModelOptions
+from paceline.cli.options import AsJson, ModelOptions, PromptFile
 from paceline.cli.terminal import say, write
 
 if TYPE_CHECKING:
@@ -19,10 +19,7 @@ DOES_NOT_HELP = 1
 
 def check(
     model: ModelOptions,
-    prompts: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="JSON Lines, or a prompt a line. Default: built in."),
-    ] = None,
+    prompts: PromptFile = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Only the first N prompts.")] = 16,
     max_tokens: Annotated[
         int, typer.Option(min=8, metavar="N", help="The most tokens in a reply.")

@@ -19,7 +19,7 @@ _RETRY_SECONDS = 0.05
 def interrupting_between_imports() -> Iterator[None]:
     """A Ctrl-C that comes during an import takes effect after it."""
     previous = signal.getsignal(signal.SIGINT)
-    if previous is signal.default_int_handler:  # a background job must go on ignoring it
+    if previous is not signal.SIG_IGN:  # a background job must go on ignoring it
         signal.signal(signal.SIGINT, _interrupt)
     try:
         yield

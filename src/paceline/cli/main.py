@@ -18,7 +18,7 @@ from paceline.cli.terminal import prepare_streams, say, showing_progress, write
 from paceline.cli.train import train
 from paceline.errors import PacelineError
 
-USAGE_ERROR = 2
+USAGE_ERROR, INTERRUPTED = 2, 130
 
 app = typer.Typer(
     help="Run language models, faster with a DFlash2 draft and with the same output.",
@@ -28,12 +28,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(with_option_groups(generate))
-app.command()(with_option_groups(chat))
-app.command()(with_option_groups(serve))
-app.command()(with_option_groups(bench))
-app.command()(with_option_groups(train))
-app.command()(with_option_groups(check))
+for command in (generate, chat, serve, bench, train, check):
+    app.command()(with_option_groups(command))
 
 
 def _show_version(wanted: bool) -> None:
@@ -52,7 +48,7 @@ def _before_the_command(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command and exit. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    """Run one command and exit. Typer itself ends quietly on a closed pipe."""
     prepare_streams()
     try:
         with interrupting_between_imports(), showing_progress():
@@ -60,3 +56,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except PacelineError as error:
         say(f"Error: {error}")
         sys.exit(USAGE_ERROR)
+    except KeyboardInterrupt:  # Typer catches it only once it has built the commands
+        sys.exit(INTERRUPTED)

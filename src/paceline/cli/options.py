@@ -10,6 +10,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -28,19 +29,30 @@ def _option(text: str, *names: str, metavar: str | None = None) -> Any:
 
 System = Annotated[str | None, _option("A system message to begin with.", metavar="TEXT")]
 AsJson = Annotated[bool, _option("Print the result as one JSON object.", "--json")]
+PromptFile = Annotated[
+    Path | None, _option("JSON Lines, or a prompt a line. Default: built in.", metavar="FILE")
+]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")]
+Quantization = Annotated[
+    str | None, _option("Quantize the model's weights while loading.", metavar="q8_0|q4_0")
+]
+Device = Annotated[
+    str, _option("auto (the default), cpu, cuda or cuda:N.", "--device", metavar="DEVICE")
+]
+Backend = Annotated[
+    str, _option("The model's kernels: auto (the default), reference, cpu or cuda.", metavar="NAME")
+]
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     """The arguments of `LLM`."""
 
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")
-    ]
+    model: Model
     draft: Annotated[
         str,
         _option(
-            "auto (the default), none, lookup, or a draft's hub id or folder.",
+            "auto (the default), none, lookup, built-in, or a draft's hub id or folder.",
             "--draft",
             "--spec-model",
             metavar="DRAFT",
@@ -52,15 +64,9 @@ class ModelOptions:
     speculative_config: Annotated[
         str | None, _option("Speculation settings, with vLLM's keys.", metavar="JSON")
     ] = None
-    quantization: Annotated[
-        str | None, _option("Quantize the weights while loading.", metavar="q8_0|q4_0")
-    ] = None
-    device: Annotated[
-        str, _option("auto (the default), cpu, cuda or cuda:N.", "--device", metavar="DEVICE")
-    ] = "auto"
-    backend: Annotated[
-        str, _option("The kernels: auto (the default), reference, cpu or cuda.", metavar="NAME")
-    ] = "auto"
+    quantization: Quantization = None
+    device: Device = "auto"
+    backend: Backend = "auto"
     threads: Annotated[int | None, _option("CPU threads. Default: every usable core.")] = None
     tensor_parallel_size: Annotated[int, _option("Devices that share the model.")] = 1
     max_model_len: Annotated[

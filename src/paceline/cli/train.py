@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paceline.cli.options import AsJson
+from paceline.cli.options import AsJson, Backend, Device, Model, Quantization
 from paceline.cli.terminal import say, write
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 15
 class TrainArguments:
     """The fields of `TrainingOptions`."""
 
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="The target: a hub id or a folder.")]
+    model: Model
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="A new folder for the draft, or a run to resume.")
     ]
@@ -46,15 +46,9 @@ class TrainArguments:
     precision: Annotated[
         str, typer.Option(metavar="auto|bf16|f32", help="auto is BF16 where the device has it.")
     ] = "auto"
-    quantization: Annotated[
-        str | None, typer.Option(metavar="q8_0|q4_0", help="Quantize the target.")
-    ] = None
-    device: Annotated[
-        str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")
-    ] = "auto"
-    backend: Annotated[
-        str, typer.Option(metavar="NAME", help="The target's kernels, as for generate.")
-    ] = "auto"
+    quantization: Quantization = None
+    device: Device = "auto"
+    backend: Backend = "auto"
     threads: Annotated[
         int | None, typer.Option(help="CPU threads. Default: the usable cores, shared by ranks.")
     ] = None
