@@ -31,8 +31,11 @@ OUT_OF_RANGE = {
     "repetition_penalty": [0, -1],
     "presence_penalty": [2.1],
     "frequency_penalty": [-2.1],
-    "logit_bias": [[1], {-1: 1}, {"1": 1}, {1: "1"}, {1: True}, {1: -math.inf}, {1: math.nan}],
+    "logit_bias": [[1], {-1: 1}, {"a": 1}, {1: "1"}, {1: True}, {1: -math.inf}, {1: math.nan}],
     "logprobs": [-1, 1025],
+    "prompt_logprobs": [-1, 1025],
+    "cache_salt": [1],
+    "cache_prompt": [0],
     "temprature": [1],
 }
 
@@ -59,6 +62,17 @@ def test_min_tokens_may_not_exceed_max_tokens():
 def test_numpy_numbers_lone_stop_strings_and_none_are_understood():
     given = SamplingParams(seed=np.int64(3), top_p=np.float32(0.5), stop="ab", min_tokens=None)
     assert given == SamplingParams(seed=3, top_p=0.5, stop=["ab"])
+
+
+def test_a_bias_may_have_the_keys_of_json():
+    assert SamplingParams(logit_bias={"42": -5}).logit_bias == {42: -5}
+    with pytest.raises(PacelineError, match="keys should be token ids"):
+        SamplingParams(logit_bias={"-1": 1})
+
+
+def test_a_change_is_refused_with_the_remedy():
+    with pytest.raises(PacelineError, match="new one with max_tokens"):
+        SamplingParams().max_tokens = 3
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """What a request may set, and the model's defaults for what it leaves unset."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NoReturn, Self
 
 from pydantic import (
     BaseModel,
@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     StrictBool,
+    StrictStr,
     ValidationError,
     field_validator,
     model_validator,
@@ -29,10 +30,21 @@ def _number(value: object) -> object:
     return value
 
 
+def _token_key(key: object) -> object:
+    """JSON's keys can only be text."""
+    if not isinstance(key, str):
+        return key
+    if not (key.isascii() and key.isdigit()):
+        raise ValueError('its keys should be token ids, as in {"42": -5}')
+    return int(key)
+
+
 _NUMBER = BeforeValidator(_number)
 _TokenId = Annotated[int, Field(ge=0), _NUMBER]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Penalty = Annotated[float, Field(ge=-2, le=2), _NUMBER]
+_Bias = Annotated[float, Field(ge=-1e9, le=1e9), _NUMBER]
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), _NUMBER]
 
 # What `generation_config.json` may set.
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -56,15 +68,21 @@ class SamplingParams(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6), _NUMBER] | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
-    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-1e9, le=1e9), _NUMBER]] = {}
-    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS), _NUMBER] | None = None
+    logit_bias: dict[Annotated[_TokenId, BeforeValidator(_token_key)], _Bias] = {}
+    logprobs: _Alternatives | None = None
+    prompt_logprobs: _Alternatives | None = None
     structured_outputs: Structure | None = None
+    cache_salt: StrictStr | None = None  # only requests with the same one share cached prompts
+    cache_prompt: StrictBool = True  # false computes the prompt afresh
 
     def __init__(self, **fields: Any) -> None:
         try:
             super().__init__(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
             raise RequestError(f"Bad sampling settings: {describe(error)}.") from None
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise RequestError(f"SamplingParams cannot be changed. Make a new one with {name} set.")
 
     @field_validator("stop", mode="before")
     @classmethod
