@@ -99,3 +99,8 @@ def test_states_and_windows_keep_to_the_budget_too(tmp_path, family, monkeypatch
     assert 0.9 * budget < sum(tensor.nbytes for part in parts for tensor in part) <= budget
     assert all(len(r.token_ids) == 300 for r in llm.generate([[1], [2], [3]], greedy(300)))
     assert_idle(llm)
+
+
+def test_the_plan_counts_only_the_requests_that_a_step_has_rows_for(tiny_target):
+    engine = load(tiny_target, "lookup", {"num_speculative_tokens": 15}).engine
+    assert engine.target.limits.sequences == engine.scheduler.most_running < 32

@@ -1,13 +1,15 @@
 """Settles which draft runs. One that the user named must work; one that "auto" found may not."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from paceline.checkpoint.layout import is_dflash
 from paceline.checkpoint.source import Checkpoint
 from paceline.errors import DraftError, OptionError, PacelineError
 from paceline.loading.drafts import DFlashDraft, Draft, Setting, SmallModelDraft
 from paceline.loading.known_pairs import BUILT_IN, built_in_folder, known_draft
-from paceline.models.dflash_config import DFlashConfig, is_dflash
+from paceline.models.dflash_config import DFlashConfig
 
 logger = logging.getLogger("paceline")
 
@@ -21,7 +23,7 @@ class DraftChoice(NamedTuple):
         return " + ".join(parts + ["lookup"] * self.lookup) or "none"
 
 
-def choose_draft(name: str, setting: Setting, spare_bytes: int) -> DraftChoice:
+def choose_draft(name: str, setting: Setting, fits: Callable[[DraftChoice], bool]) -> DraftChoice:
     config = setting.config
     if name == "none":
         if config.fixed or config.method:
@@ -32,7 +34,7 @@ def choose_draft(name: str, setting: Setting, spare_bytes: int) -> DraftChoice:
             raise OptionError("draft is 'lookup', but speculative_config rules that out. Drop one.")
         return DraftChoice(None, lookup=True)
     if name == "auto":
-        return _automatic(setting, spare_bytes)
+        return _automatic(setting, fits)
     return _with_lookup(_open(name, setting), setting)
 
 
@@ -58,7 +60,7 @@ def _open(name: str, setting: Setting) -> Draft:
     return (DFlashDraft if method == "dflash" else SmallModelDraft)(checkpoint, setting)
 
 
-def _automatic(setting: Setting, spare_bytes: int) -> DraftChoice:
+def _automatic(setting: Setting, fits: Callable[[DraftChoice], bool]) -> DraftChoice:
     target, config = setting.target.checkpoint, setting.config
     name, alone = known_draft(target.path, target.origins), _with_lookup(None, setting)
     if name is None:
@@ -71,12 +73,12 @@ def _automatic(setting: Setting, spare_bytes: int) -> DraftChoice:
         at_hand = name == BUILT_IN or Checkpoint.is_local(name, config.revision)
         download = "" if at_hand else f". Downloading {name}"
         logger.info("Draft: %s%s%s.", name, lookup, download)
-        draft = _open(name, setting)
-        if draft.device_bytes() > spare_bytes:
+        choice = _with_lookup(_open(name, setting), setting)
+        if not fits(choice):
             raise DraftError(f"{name} does not fit in memory beside the model. Quantize the model.")
     except PacelineError as error:
         if config.method or config.fixed:
             raise
         logger.warning("Draft: %s, since %s is unusable. %s", alone.describe(), name, error)
         return alone
-    return _with_lookup(draft, setting)
+    return choice

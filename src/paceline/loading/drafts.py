@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import MAX_TREE_NODES
@@ -55,6 +55,9 @@ class Draft(Protocol):
     config: LayerConfig
     width: int  # of a fixed chain
     matrices: int
+
+    def beside(self, target: Weights[Decoder]) -> Self:
+        """The same draft, for the target in another format."""
 
     def split(self, exchange: Exchange) -> None:
         """Keeps this rank's part, as the target has."""
@@ -115,6 +118,9 @@ class DFlashDraft:
         self.width = min(setting.config.num_speculative_tokens or whole_block, MAX_TREE_NODES - 1)
         self.matrices = len(self.weights.matrices)
 
+    def beside(self, target: Weights[Decoder]) -> Self:
+        return type(self)(self.weights.checkpoint, replace(self.setting, target=target))
+
     def split(self, exchange: Exchange) -> None:
         with suppress(OptionError):  # with too few heads to share, every rank holds all its layers
             Share(self.weights, exchange.rank).apply(exchange)
@@ -151,6 +157,9 @@ class SmallModelDraft:
         self.head = own_head(self.weights) if compact else None
         self.width = setting.config.num_speculative_tokens or DEFAULT_WIDTH
         self.matrices = len(self.weights.matrices)
+
+    def beside(self, target: Weights[Decoder]) -> Self:
+        return type(self)(self.weights.checkpoint, replace(self.setting, target=target))
 
     def split(self, exchange: Exchange) -> None:
         """Every rank holds all of it: its many thin layers would spend their time on exchanges."""

@@ -69,7 +69,7 @@ def summary(loader: Loader) -> dict[str, str]:
 
 
 class Follower:
-    """Carries out the orders of `LeadingLoader`."""
+    """Carries out the orders of `Leader`."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -114,7 +114,7 @@ class Follower:
         loader: Loader = self._made[opened]
         return loader.capacity(_choice(loader, drafts, lookup))
 
-    def _build(self, number: int, opened: int, drafts: bool, lookup: bool, fits: list[int]) -> None:
+    def _build(self, number: int, opened: int, drafts: bool, lookup: bool, fits: list[Any]) -> None:
         loader: Loader = self._made[opened]
         backend = MirroredBackend(loader.backend)
         loader.build(_choice(loader, drafts, lookup), Capacity(*fits), backend)

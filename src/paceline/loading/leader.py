@@ -7,9 +7,10 @@ from functools import cache, partial
 
 from paceline.engine.engine import Engine
 from paceline.loading.draft_choice import DraftChoice
-from paceline.loading.follower import follow_if_not_first, summary
+from paceline.loading.follower import summary
 from paceline.loading.loader import Loader
 from paceline.loading.memory import Capacity
+from paceline.loading.opening import open_loader as open_loader
 from paceline.loading.options import Options
 from paceline.outputs import Description
 from paceline.parallel.errors import RankError
@@ -23,13 +24,7 @@ from paceline.parallel.team import Team
 WORKER_MODULE = "paceline.loading.worker"
 
 
-def open_loader(options: Options) -> Loader:
-    """Under torchrun, it returns on rank 0 alone."""
-    follow_if_not_first(options.tensor_parallel_size)
-    return LeadingLoader(options) if options.tensor_parallel_size > 1 else Loader(options)
-
-
-class LeadingLoader(Loader):
+class Leader(Loader):
     def __init__(self, options: Options) -> None:
         size = options.tensor_parallel_size
         rank = Rank.of_torchrun(size)
@@ -49,7 +44,7 @@ class LeadingLoader(Loader):
         return replace(alone, device=f"{alone.device} ({size} ranks)", threads=size * self.threads)
 
     def engine(self, choice: DraftChoice) -> tuple[Engine, int]:
-        with nullcontext() if self.loaded else self._ending_workers_on_failure():
+        with nullcontext() if self.weights.loaded else self._ending_workers_on_failure():
             return self._engine(choice)
 
     @contextmanager

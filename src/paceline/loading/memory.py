@@ -1,15 +1,17 @@
 """Shares the memory between weights, caches and states, from the headers alone."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from paceline.backends.base import Backend
+from paceline import machine
+from paceline.backends.base import Backend, Limits
 from paceline.backends.batch import PAGE_SIZE
+from paceline.engine.planner.planner import Planner
 from paceline.engine.windows import most_window_pages
-from paceline.errors import MemoryLimitError, OptionError
-from paceline.loading.options import Options
+from paceline.errors import MemoryLimitError
+from paceline.loading.parts import Parts
 from paceline.models.cache import Cache, Room
 from paceline.models.config import DecoderConfig, LayerConfig
 
@@ -24,28 +26,25 @@ _SAVED_WINDOWS = 2
 _ROLLBACK_ROWS, _FEWEST_ROLLBACK_ROWS = 8, 16  # for each sequence, and in all
 
 
-class MemoryPlan(NamedTuple):
-    room: Room
-    idle_pages: int  # kept for the prefix cache
-    sequences: int
-    max_model_len: int
-    window: int | None  # set if sliding layers get a pool of their own
-    summary: str
-    is_tight: bool  # whether the context or the number of requests had to shrink
-
-
 class Capacity(NamedTuple):
-    """What one rank can hold. Any smaller number fits too, so ranks take the least of each."""
+    """What one rank can hold. Any smaller value fits too, so ranks take the least of each."""
 
     available: int  # bytes
     pages: int
     sequences: int
+    embedding_on_device: bool
 
 
-class WeightBytes(NamedTuple):
-    target: int  # that are still to be loaded
-    draft: int
-    quantized: Callable[[], Mapping[str, int]]  # the target's, in each smaller format
+class MemoryPlan(NamedTuple):
+    room: Room
+    idle_pages: int  # kept for the prefix cache
+    limits: Limits
+    max_model_len: int
+    window: int | None  # set if sliding layers get a pool of their own
+    keys_a_step: int  # the most that one sequence writes
+    embedding_on_device: bool
+    summary: str
+    is_tight: bool  # whether the context, the number of requests or the embedding had to give way
 
 
 @dataclass(frozen=True)
@@ -97,19 +96,57 @@ class Caches:
         return _largest(most, lambda tokens: self.least_size(tokens) <= budget)
 
 
-def find_capacity(
-    options: Options, caches: Caches, weights: WeightBytes, available: int
-) -> Capacity:
-    longest = caches.target.max_position_embeddings
-    wanted = options.max_model_len or longest
-    if wanted > longest:
-        raise OptionError(
-            f"max_model_len is {wanted}, but should be at most this model's context of {longest}."
+class Needs:
+    """What an engine of these parts asks of its device, in bytes."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.options = options = parts.options
+        backend, weights, draft = parts.backend, parts.weights, parts.choice.draft
+        config, width = weights.model.config, parts.chain_width
+        lookahead = Planner.lookahead if width is None else width
+        reserved_rows = Planner.reserved_rows if width is None else 1 + width
+        self.caches = Caches(
+            backend, config, draft.config if draft else None, lookahead, reserved_rows
         )
-    spare = available - weights.target - weights.draft - WORKING_BYTES
-    shortest = options.max_model_len or min(wanted, SHORTEST_CONTEXT)
-    if spare < (options.kv_cache_memory_bytes or caches.least_size(shortest)):
-        raise _does_not_fit(options, caches, weights, available, shortest)
+        self.target = 0 if weights.loaded else weights.device_bytes(backend)
+        self.draft = draft.device_bytes() if draft else 0
+        self.movable = _movable_bytes(parts)
+        self.least_weights_and_work = self.target - self.movable + self.draft + WORKING_BYTES
+        self.wanted = options.max_model_len or config.max_position_embeddings  # tokens
+        self.shortest = options.max_model_len or min(self.wanted, SHORTEST_CONTEXT)
+        self.least_cache = options.kv_cache_memory_bytes or self.caches.least_size(self.shortest)
+        self.most_sequences = min(options.max_num_seqs, backend.step_rows // reserved_rows)
+
+    @property
+    def least(self) -> int:
+        return self.least_weights_and_work + self.least_cache
+
+    def listing(self, embedding_on_device: bool, **others: int) -> str:
+        moved = 0 if embedding_on_device else self.movable
+        sizes = {"weights": self.target - moved, "draft": self.draft, **others}
+        texts = {name: f"{size_text(size)} for the {name}" for name, size in sizes.items() if size}
+        if moved:
+            texts["weights"] += f" (with {size_text(moved)} more in the host's memory)"
+        return ", ".join([*texts.values(), f"{size_text(WORKING_BYTES)} for the work"])
+
+
+def _movable_bytes(parts: Parts) -> int:
+    """A step reads a few rows of the embedding, and a GPU's kernels can take them from the host."""
+    if parts.backend.name != "cuda" or parts.weights.loaded:
+        return 0
+    size = parts.weights.table_bytes(parts.backend)
+    # PyTorch rounds pinned memory up to a power of two.
+    return size if 2 * size <= machine.available_memory() else 0
+
+
+def find_capacity(needs: Needs, available: int) -> Capacity:
+    """`available` is at least `needs.least`."""
+    options, caches, shortest = needs.options, needs.caches, needs.shortest
+    spare = available - needs.least_weights_and_work
+    ample = caches.least_size(min(needs.wanted, _AMPLE_CONTEXT))
+    preferred = options.kv_cache_memory_bytes or max(ample, needs.least_cache)
+    if embedding_on_device := preferred <= (spare - needs.movable) * _TIGHT_CACHE_SHARE:
+        spare -= needs.movable
     if budget := options.kv_cache_memory_bytes:
         shortest = options.max_model_len or PAGE_SIZE
         if budget < caches.least_size(shortest):
@@ -120,91 +157,53 @@ def find_capacity(
             )
         most_pages = budget // PAGE_SIZE
     else:
-        ample = min(caches.least_size(min(wanted, _AMPLE_CONTEXT)), int(spare * _TIGHT_CACHE_SHARE))
-        budget = max(int(spare * _CACHE_SHARE), ample, caches.least_size(shortest))
-        most_pages = caches.pages_for(wanted) * options.max_num_seqs
+        tight = min(ample, int(spare * _TIGHT_CACHE_SHARE))
+        budget = max(int(spare * _CACHE_SHARE), tight, needs.least_cache)
+        most_pages = caches.pages_for(needs.wanted) * options.max_num_seqs
 
-    sequences = _sequences(options, caches, budget, caches.pages_for(shortest), most_pages)
-    pages = _largest(most_pages, lambda n: caches.size(caches.room(n, sequences)) <= budget)
-    return Capacity(available, pages, sequences)
-
-
-def plan_memory(
-    options: Options, caches: Caches, weights: WeightBytes, capacity: Capacity
-) -> MemoryPlan:
-    available, pages, sequences = capacity
-    wanted = options.max_model_len or caches.target.max_position_embeddings
-    idle_pages = pages if options.kv_cache_memory_bytes else caches.pages_for(wanted)
-    room, context = caches.room(pages, sequences), min(wanted, pages * PAGE_SIZE - caches.lookahead)
-    if not room.states:  # short sequences take fewer of the windows' pages, so more may run
-        sequences = _most_sequences(options, caches)
-    keys = caches.size(room._replace(states=0, rows=0))
-    parts = _parts(weights, cache=keys, states=caches.size(room) - keys)
-    summary = (
-        f"{parts}, of {_size(available)} available on {caches.backend.device}: room for a "
-        f"context of {context} tokens, and {sequences} request{'s' * (sequences > 1)} at a time"
-    )
-    is_tight = context < wanted or sequences < _most_sequences(options, caches)
-    return MemoryPlan(room, idle_pages, sequences, context, caches.window(pages), summary, is_tight)
-
-
-def _most_sequences(options: Options, caches: Caches) -> int:
-    return min(options.max_num_seqs, caches.backend.step_rows)
-
-
-def _sequences(
-    options: Options, caches: Caches, budget: int, least_pages: int, most_pages: int
-) -> int:
-    """How many get room for a whole window, and for their states."""
-
-    def fits(sequences: int) -> bool:
+    def has_room(sequences: int) -> bool:
+        """For a whole window each, and for their states."""
         fixed = caches.size(caches.room(most_pages, sequences)._replace(pages=0))
-        least = caches.size(caches.room(least_pages, sequences))
+        least = caches.size(caches.room(caches.pages_for(shortest), sequences))
         return fixed <= _SEQUENCE_SHARE * budget and least <= budget
 
-    return max(1, _largest(_most_sequences(options, caches), fits))
+    sequences = max(1, _largest(needs.most_sequences, has_room))
+    pages = _largest(most_pages, lambda n: caches.size(caches.room(n, sequences)) <= budget)
+    return Capacity(available, pages, sequences, embedding_on_device or not needs.movable)
 
 
-def _does_not_fit(
-    options: Options, caches: Caches, weights: WeightBytes, available: int, context: int
-) -> MemoryLimitError:
-    cache = options.kv_cache_memory_bytes or caches.least_size(context)
-    spare = available - weights.target - weights.draft - WORKING_BYTES
-    remedies, quantized = [], weights.quantized()
-    if (fitting := caches.longest_context(spare)) > 1:
-        if options.kv_cache_memory_bytes:
-            remedies.append(f"kv_cache_memory_bytes={spare} or less")
-        else:
-            remedies.append(f"max_model_len={fitting} or less")
-    if weights.draft and spare + weights.draft >= cache:
-        remedies.append("draft='lookup'")
-    for name, size in quantized.items():
-        if spare + weights.target - size >= cache:
-            remedies.append(f"quantization={name!r}")
-    advice = f"It would fit with {', or with '.join(remedies)}."
-    if not remedies:
-        smallest = min([weights.target, *quantized.values()])
-        least = smallest + caches.least_size(SHORTEST_CONTEXT) + WORKING_BYTES
-        settings = [f"quantization={name!r}" for name in list(quantized)[-1:]]
-        settings += ["draft='lookup'"] * bool(weights.draft)
-        settings.append(f"max_model_len={SHORTEST_CONTEXT}")
-        advice = f"With {', '.join(settings)} it would take {_size(least)}."
-        advice += " Free some memory, or choose a smaller model." * (least > available)
-    return MemoryLimitError(
-        f"{options.model} does not fit: it needs {_parts(weights, cache=cache)}, but "
-        f"{_size(available)} is available on {caches.backend.device}. {advice}"
+def plan_memory(needs: Needs, capacity: Capacity) -> MemoryPlan:
+    caches, (available, pages, sequences, embedding_on_device) = needs.caches, capacity
+    room = caches.room(pages, sequences)
+    context = min(needs.wanted, pages * PAGE_SIZE - caches.lookahead)
+    if not room.states:  # short sequences take fewer of the windows' pages, so more may run
+        sequences = needs.most_sequences
+    keys = caches.size(room._replace(states=0, rows=0))
+    listing = needs.listing(embedding_on_device, cache=keys, states=caches.size(room) - keys)
+    # A CPU's pages take no memory until they are used, so fewer are kept there unasked.
+    is_spent = needs.options.kv_cache_memory_bytes or caches.backend.device.type != "cpu"
+    is_tight = context < needs.wanted or sequences < needs.most_sequences
+    return MemoryPlan(
+        room=room,
+        idle_pages=pages if is_spent else max(caches.pages_for(needs.wanted), pages // 4),
+        limits=Limits(caches.backend.step_rows, sequences, context + caches.lookahead + PAGE_SIZE),
+        max_model_len=context,
+        window=caches.window(pages),
+        keys_a_step=caches.rows,
+        embedding_on_device=embedding_on_device,
+        summary=(
+            f"{listing}, of {size_text(available)} available on {caches.backend.device}: room for "
+            f"a context of {context} tokens, and {sequences} request{'s' * (sequences > 1)} at a "
+            "time"
+        ),
+        is_tight=is_tight or not embedding_on_device,
     )
+
+
+def size_text(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.2f} MB"
 
 
 def _largest(most: int, fits: Callable[[int], bool]) -> int:
     """The largest number up to `most` that fits, or 0."""
     return bisect_right(range(1, most + 1), False, key=lambda count: not fits(count))
-
-
-def _parts(weights: WeightBytes, **others: int) -> str:
-    sizes = {"weights": weights.target, "draft": weights.draft, **others, "work": WORKING_BYTES}
-    return ", ".join(f"{_size(size)} for the {name}" for name, size in sizes.items() if size)
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.2f} MB"

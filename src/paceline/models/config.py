@@ -10,6 +10,7 @@ from paceline.checkpoint.layout import CONFIG, is_dflash
 from paceline.errors import CheckpointError, PacelineError, describe
 from paceline.models.families import FAMILIES, DeltaNetConfig, Family
 from paceline.models.settings import (
+    GEOMETRY,
     Count,
     HeadWidth,
     Index,
@@ -17,18 +18,8 @@ from paceline.models.settings import (
     Positive,
     RopeConfig,
     Settings,
+    only,
     refuse_unless,
-)
-
-# The fields that a config.json gives just as they are.
-_AS_STORED = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "vocab_size",
-    "rms_norm_eps",
-    "tie_word_embeddings",
 )
 
 
@@ -103,8 +94,7 @@ class DecoderConfig(LayerConfig):
             text = text_settings(config) if family.multimodal else config
             refuse_unless(text, {"is_causal": True})
             fields = family.settings.model_validate(text).decoder_fields()
-            as_stored = {name: text[name] for name in _AS_STORED if name in text}
-            return cls.model_validate(as_stored | fields)
+            return cls.model_validate(only(text, *GEOMETRY, "tie_word_embeddings") | fields)
 
 
 def text_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,14 @@
 """The ways in which drafts' configs are published, each translated to `DFlashConfig`'s fields."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
 
-from paceline.models.settings import Count, Settings, StoredSettings, refuse_unless
+from paceline.models.settings import GEOMETRY, Count, Settings, StoredSettings, only, refuse_unless
 
 Layout = Literal["z-lab", "muse", "speculators"]
 Fields = dict[str, Any]
 
-_GEOMETRY = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "vocab_size",
-    "rms_norm_eps",
-)
 _BLOCK = ("block_size", "mask_token_id")
 _SECOND_GENERATION = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _FIRST_GENERATION = {
@@ -100,10 +91,10 @@ def draft_fields(config: Fields, target_vocabulary: int | None) -> Fields:
 def _z_lab(config: Fields) -> Fields:
     stored = _ZLab.model_validate(config)
     nested = stored.dflash_config or {}
-    settings = config | _only(nested, *_NESTED)
+    settings = config | only(nested, *_NESTED)
     sliding = stored.sliding_layers()
     return {
-        **_only(settings, *_NESTED, "num_target_layers"),
+        **only(settings, *_NESTED, "num_target_layers"),
         **_layers(settings, stored),
         **_generation(settings, "DFlash2DraftModel" in stored.architectures),
         "windows": tuple(stored.window if slides else None for slides in sliding),
@@ -122,7 +113,7 @@ def _muse(config: Fields, target_vocabulary: int | None) -> Fields:
     stored = StoredSettings.model_validate(settings)
     refuse_unless(config, {"attention_bias": False, "is_causal": False})
     return {
-        **_only(settings, *_BLOCK, "target_layer_ids"),
+        **only(settings, *_BLOCK, "target_layer_ids"),
         **_layers(settings, stored),
         **_generation(settings, is_dflash2=False),
         "windows": _inclusive_windows(stored),
@@ -143,7 +134,7 @@ def _speculators(config: Fields) -> Fields:
     non_causal = is_dflash2 if non_causal is None else non_causal
     settings, windows = _SPECULATORS_DEFAULTS | config, _inclusive_windows(stored)
     return {
-        **_only(settings, *_BLOCK),
+        **only(settings, *_BLOCK),
         **_layers(layers, stored),
         **_generation(settings, is_dflash2),
         "qk_norm": True,  # the layers are Qwen3's, whichever family's config describes them
@@ -157,7 +148,7 @@ def _speculators(config: Fields) -> Fields:
 
 
 def _layers(settings: Fields, stored: StoredSettings) -> Fields:
-    return _only(settings, *_GEOMETRY) | stored.layer_fields()
+    return only(settings, *GEOMETRY) | stored.layer_fields()
 
 
 def _generation(settings: Fields, is_dflash2: bool) -> Fields:
@@ -170,7 +161,3 @@ def _inclusive_windows(stored: StoredSettings) -> tuple[int | None, ...]:
     """For layouts in which a key exactly `sliding_window` positions back is still seen."""
     window = stored.window and stored.window + 1
     return tuple(window if slides else None for slides in stored.sliding_layers())
-
-
-def _only(settings: Mapping[str, Any], *names: str) -> Fields:
-    return {name: settings[name] for name in names if name in settings}

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from paceline.checkpoint.source import Checkpoint
+from paceline.checkpoint.stored import type_name
 from paceline.errors import DraftError
 from paceline.models.config import DecoderConfig
 from paceline.models.dflash import DFlash
@@ -44,7 +45,7 @@ def _head_tokens(checkpoint: Checkpoint, config: DFlashConfig) -> np.ndarray:
     if stored is None:
         fault = "is missing"
     elif stored.shape != (rows,) or stored.dtype not in (torch.int64, torch.int32):
-        fault = f"is {str(stored.dtype).removeprefix('torch.')} {list(stored.shape)}"
+        fault = f"is {type_name(stored.dtype)} {list(stored.shape)}"
     else:
         tokens: np.ndarray = np.arange(rows) + checkpoint.tensor(_OFFSETS).numpy()
         if tokens.min() >= 0 and tokens.max() < config.vocab_size:

@@ -16,6 +16,16 @@ Positive = Annotated[float, Field(gt=0)]
 LayerCount = Annotated[int, Field(gt=0, le=4096)]
 HeadWidth = Annotated[int, Field(gt=0, le=256, multiple_of=8)]
 
+# The fields of a `LayerConfig` that a config.json gives just as they are.
+GEOMETRY = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "vocab_size",
+    "rms_norm_eps",
+)
+
 
 class Settings(BaseModel):
     """Frozen, finite and strictly typed: neither `true` nor "1" passes for a number."""
@@ -174,6 +184,10 @@ class StoredSettings(Settings):
         if not self.PARTIAL_ROTARY:
             refuse_unless(settings, {"partial_rotary_factor": 1.0})
         return RopeConfig.model_validate(settings)
+
+
+def only(settings: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: settings[name] for name in names if name in settings}
 
 
 def refuse_unless(settings: Mapping[str, Any], neutral: Mapping[str, object]) -> None:

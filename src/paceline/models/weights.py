@@ -73,6 +73,7 @@ class Weights(Generic[Model]):
         }
         # Of small parameters, where a rank holds only some.
         self.kept_rows: dict[str, list[int]] = {}
+        self.loaded = False
 
     @property
     def format_name(self) -> str:
@@ -111,7 +112,10 @@ class Weights(Generic[Model]):
             )
 
     def device_bytes(self, backend: Backend) -> int:
-        total = sum(backend.matrix_bytes(source) for source in self.matrices.values())
+        return sum(map(backend.matrix_bytes, self.matrices.values())) + self.table_bytes(backend)
+
+    def table_bytes(self, backend: Backend) -> int:
+        total = 0
         for name, parameter in self.model.named_parameters():
             if isinstance(parameter, Table):
                 [stored] = (self.checkpoint.tensors[part] for part in self.layout[name])
@@ -120,7 +124,13 @@ class Weights(Generic[Model]):
                     total += parameter.numel() * stored.dtype.itemsize
         return total
 
-    def load(self, backend: Backend, on_matrix: Callable[[], object] = lambda: None) -> Model:
+    def load(
+        self,
+        backend: Backend,
+        on_matrix: Callable[[], object] = lambda: None,
+        tables_on_device: bool = True,
+    ) -> Model:
+        """Tables that are not on the device are pinned in the host's memory, for it to read."""
         self._warn_of_widening()
         for name, parameter in list(self.model.named_parameters()):
             if name in self.matrices:
@@ -128,7 +138,8 @@ class Weights(Generic[Model]):
                 on_matrix()
             elif isinstance(parameter, Table):
                 [stored] = self.layout[name]
-                value = self.checkpoint.tensor(stored).to(backend.device)
+                table = self.checkpoint.tensor(stored)
+                value = table.to(backend.device) if tables_on_device else table.pin_memory()
             else:
                 parts = [self.checkpoint.tensor(part).float() for part in self.layout[name]]
                 value = torch.cat(parts)[self.kept_rows.get(name, slice(None))].to(backend.device)
@@ -136,6 +147,7 @@ class Weights(Generic[Model]):
             owner = self.model.get_submodule(path)
             delattr(owner, kind)  # a packed matrix cannot be a Parameter
             setattr(owner, kind, value)
+        self.loaded = True
         return self.model.to(backend.device)
 
     def _stored_formats(self) -> list[str]:

@@ -24,6 +24,10 @@ logger = logging.getLogger("paceline")
 GRAPH_SHARE, GRAPH_BYTES = 1 / 16, 1 << 30
 
 
+def usable_memory(free: int, total: int) -> int:
+    return max(free - max(int(GRAPH_SHARE * total), GRAPH_BYTES), 0)
+
+
 class CudaBackend:
     """Runs models on one NVIDIA GPU."""
 
@@ -45,8 +49,7 @@ class CudaBackend:
     def available_memory(self) -> int:
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()  # what packing the weights left behind
-        free, total = torch.cuda.mem_get_info(self.device)
-        return max(free - max(int(GRAPH_SHARE * total), GRAPH_BYTES), 0)
+        return usable_memory(*torch.cuda.mem_get_info(self.device))
 
     def matrix_bytes(self, source: MatrixSource) -> int:
         return packed_bytes(source)

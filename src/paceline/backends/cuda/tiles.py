@@ -33,7 +33,7 @@ class AttentionTile(NamedTuple):
 
 
 def attention_tile(head_dim: int, card: Card) -> AttentionTile:
-    if not card.has_matrix_units or head_dim > 256:
+    if not card.has_matrix_units:
         return AttentionTile(1, 16, 3)
     return AttentionTile(4, 64, 3) if head_dim <= 128 else AttentionTile(2, 32, 3)
 
