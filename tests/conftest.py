@@ -5,6 +5,9 @@ import os
 import shutil
 import signal
 
+# Before PyTorch and NumPy load. Their idle threads spin, and would take the other worker's core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import settings
@@ -12,13 +15,25 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
-from paceline.loading import loader
+from paceline.loading import assembly
 from support.clock import SteadyPlanner
 from support.tiny import make_draft, make_target
 
 # Property tests run the same few examples every time, however busy the machine is.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+LONGEST_FOLDERS = ["cuda", "parallel", "training", "models", "cpu", "engine", "server", "sampling"]
+
+
+@pytest.hookimpl(tryfirst=True)  # some versions of xdist read the groups in this hook
+def pytest_collection_modifyitems(config, items):
+    """One worker runs a whole folder, whose fixtures are then built once. Long ones go first."""
+    if getattr(config.option, "loadgroup", False):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        places = {folder: place for place, folder in enumerate(LONGEST_FOLDERS)}
+        items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +50,7 @@ def private_cache(request, tmp_path_factory):
 def steady_planner():
     """What the planner drafts depends on its clock, which must not make tests vary."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loader, "Planner", SteadyPlanner)
+        patch.setattr(assembly, "Planner", SteadyPlanner)
         yield
 
 

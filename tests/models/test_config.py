@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from paceline.checkpoint.layout import is_dflash
 from paceline.errors import CheckpointError, DraftError
 from paceline.models.config import DecoderConfig
-from paceline.models.dflash_config import DFlashConfig, is_dflash
+from paceline.models.dflash_config import DFlashConfig
 from support.tiny import draft_config
 
 LLAMA = {

@@ -8,10 +8,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline.checkpoint.layout import is_dflash
 from paceline.errors import CheckpointError, DraftError
 from paceline.models.config import DecoderConfig
 from paceline.models.dflash import DFlash
-from paceline.models.dflash_config import DFlashConfig, is_dflash
+from paceline.models.dflash_config import DFlashConfig
 from paceline.models.weights import checkpoint_layout
 from support.published import QWEN3_8_27B
 

@@ -8,7 +8,6 @@ import pytest
 from paceline import machine
 from paceline.errors import CheckpointError, MemoryLimitError, OptionError
 from paceline.loading import leader
-from paceline.loading.loader import Loader
 from paceline.parallel.errors import RankError
 from paceline.parallel.team import Team
 from support.engines import load
@@ -79,7 +78,7 @@ def test_a_second_engine_that_fails_leaves_the_first_working(load_split, tiny_ta
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loader, "_pool", interrupted)
+        patch.setattr("paceline.loading.assembly._pool", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.without_draft()
     for each in (llm, llm.without_draft()):

@@ -49,7 +49,7 @@ def load_on(card, *arguments, **options):
     backend.clock = EvenClock()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("paceline.loading.loader.create_backend", lambda *_: backend)
-        patch.setattr("paceline.loading.loader.Planner", Planner)
+        patch.setattr("paceline.loading.assembly.Planner", Planner)
         return LLM(*arguments, **{"max_model_len": 1024} | options)
 
 

@@ -27,7 +27,7 @@ def load(model, draft="none", config=None, **options):
 
 def _load_unplanned(*arguments, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("paceline.loading.loader.Planner", _Unplanned)
+        patch.setattr("paceline.loading.assembly.Planner", _Unplanned)
         return load(*arguments, **options)
 
 

@@ -103,7 +103,7 @@ class Gate:
 @contextmanager
 def gated(llm):
     gate, step = Gate(), llm.engine.step
-    llm.engine.step = lambda: (gate.wait(), step())
+    llm.engine.step = lambda: (gate.wait(), step())[1]
     try:
         yield gate
     finally:
