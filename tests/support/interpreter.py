@@ -1,5 +1,7 @@
 """Mends Triton's interpreter. A test file that runs kernels imports the fixture."""
 
+import operator
+import os
 import warnings
 from dataclasses import replace
 
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
+core = pytest.importorskip("triton.language.core")
 
 
 def _as_float64(operand):
@@ -15,8 +18,39 @@ def _as_float64(operand):
     return operand.data.astype(np.float64)
 
 
+def _remember_types(monkeypatch):
+    """Over half of its time goes into working out the same few types, at every operation."""
+    init_block, init_tensor = core.block_type.__init__, core.tensor.__init__
+    find_numpy_type = interpreter._get_np_dtype
+    blocks, tensors, numpy_types = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in blocks:
+            init_block(self, element_ty, shape)
+            blocks[key] = vars(self)
+        self.__dict__ = blocks[key]
+
+    def tensor(self, handle, kind):
+        if kind.name not in tensors:
+            init_tensor(self, None, kind)
+            tensors[kind.name] = vars(self)
+        self.__dict__ = tensors[kind.name] | {"handle": handle}
+
+    def numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = find_numpy_type(kind)
+        return numpy_types[kind.name]
+
+    monkeypatch.setattr(core.block_type, "__init__", block)
+    monkeypatch.setattr(core.tensor, "__init__", tensor)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_type)
+
+
 @pytest.fixture(autouse=True)
 def mended_interpreter(monkeypatch):
+    if os.environ.get("TRITON_INTERPRET") == "1":  # a real compiler shares these types
+        _remember_types(monkeypatch)
     patch_tensor = interpreter._patch_lang_tensor
     patch_and_call, patched_for = interpreter.InterpretedFunction.__call__, set()
 
