@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -137,6 +139,21 @@ def test_a_bad_request_is_refused_before_any_of_it_runs(llm, method, arguments, 
     with pytest.raises(RequestError, match=complaint):
         getattr(llm, method)(*arguments)
     assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("method", "prompt", "keyword"),
+    [("chat", HELLO, "sampling_params"), ("stream", HELLO, "max_tokens"), ("stream", "a", "mood")],
+)
+def test_a_keyword_that_would_be_ignored_is_refused(llm, method, prompt, keyword):
+    with pytest.raises(RequestError, match=keyword):
+        getattr(llm, method)(prompt, **{keyword: 1})
+
+
+def test_a_refusal_can_be_sent_back_from_a_worker_process(llm):
+    with pytest.raises(RequestError) as caught:
+        llm.generate([1] * 128)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 def test_a_real_model_gives_the_same_answer_with_the_default_draft(smollm):

@@ -13,7 +13,7 @@ from paceline.loading.draft_choice import DraftChoice
 from paceline.loading.leader import open_loader
 from paceline.loading.options import Options
 from paceline.outputs import Chunk, Completion
-from paceline.requests import Conversation, Prompt, Requests, is_token, listed
+from paceline.requests import Conversation, Prompt, Requests, is_token_type, listed
 from paceline.sampling.params import SamplingParams
 from paceline.text.tools import ChatSettings, ToolChoice, Tools
 
@@ -52,20 +52,16 @@ class LLM:
         )
         self.loader = open_loader(options)
         self.tokenizer = self.loader.tokenizer
-        self._requests = Requests(
+        # For a caller that drives `engine` itself.
+        self.requests = Requests(
             self.loader.checkpoint, self.tokenizer, self.loader.config.vocab_size
         )
         self._start(self.loader.choice)
 
-    @property
-    def requests(self) -> Requests:
-        """For a caller that drives `engine` itself."""
-        return self._requests.for_engine(self.max_model_len, self.engine.clock)
-
     def generate(self, prompts: Prompt | Items[Prompt], params: Params = None) -> list[Completion]:
         """Continues each text or list of token ids as it stands, with no chat template."""
         given = _as_list(prompts, "prompts")
-        if isinstance(given, str) or (given and is_token(given[0])):
+        if isinstance(given, str) or (given and is_token_type(type(given[0]))):
             given = [given]
         return self._complete(list(map(self.requests.encode, given)), params)
 
@@ -80,12 +76,12 @@ class LLM:
         **template_arguments: Any,
     ) -> list[Completion]:
         """Answers one conversation, or each of several."""
+        _check_keywords(template_arguments)
         chat = ChatSettings(tools, tool_choice, parallel_tool_calls)
         given = _as_list(messages, "messages")
         several = given and all(isinstance(item, list | tuple) for item in given)
-        requests = self.requests
         prompts = [
-            requests.encode_chat(conversation, tools, **template_arguments)
+            self.requests.encode_chat(conversation, tools, **template_arguments)
             for conversation in (given if several else [given])
         ]
         return self._complete(prompts, params, chat)
@@ -101,14 +97,20 @@ class LLM:
         **template_arguments: Any,
     ) -> Generator[Chunk, None, None]:
         """One reply, a round at a time. Closing the iterator cancels it."""
+        _check_keywords(template_arguments)
         chat = ChatSettings(tools, tool_choice, parallel_tool_calls)
-        given, requests = _as_list(prompt, "prompt"), self.requests
+        given, now = _as_list(prompt, "prompt"), self.engine.clock()
         if given and isinstance(given[0], Mapping):
-            tokens = requests.encode_chat(given, tools, **template_arguments)
-            return self._chunks(requests.sequence(tokens, params, chat=chat))
+            tokens = self.requests.encode_chat(given, tools, **template_arguments)
+            return self._chunks(self.requests.sequence(tokens, params, chat=chat), now)
         if tools:
             raise RequestError("Tools need a conversation. Give messages instead of raw text.")
-        return self._chunks(requests.sequence(requests.encode(given), params))
+        if template_arguments:
+            raise RequestError(
+                f"{min(template_arguments)} would go to the chat template, which raw text skips. "
+                "Give messages, or leave it out."
+            )
+        return self._chunks(self.requests.sequence(self.requests.encode(given), params), now)
 
     def without_draft(self) -> Self:
         """The same loaded weights, decoding plainly, with a cache of its own."""
@@ -122,14 +124,15 @@ class LLM:
 
     def _start(self, choice: DraftChoice) -> None:
         self.engine, self.max_model_len = self.loader.engine(choice)
+        self.requests = self.requests.with_context(self.max_model_len)
         self.description = self.loader.describe(choice)
 
     @contextmanager
-    def _running(self, sequences: Items[Sequence]) -> Iterator[None]:
+    def _running(self, sequences: Items[Sequence], submitted_at: float) -> Iterator[None]:
         try:
             with self.engine.turns.take():
                 for sequence in sequences:
-                    self.engine.add(sequence)
+                    self.engine.add(sequence, submitted_at)
             yield
         finally:
             for sequence in sequences:
@@ -141,33 +144,42 @@ class LLM:
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
-        requests = self.requests
+        now = self.engine.clock()
         sequences = [
-            requests.sequence(prompt, own, chat=chat)
+            self.requests.sequence(prompt, own, chat=chat)
             for prompt, own in zip(prompts, each, strict=True)
         ]
-        with self._running(sequences):
-            for sequence in sequences:
-                self._step_until(sequence, sequence.max_length)
-        return [sequence.completion() for sequence in sequences]
+        with self._running(sequences, now):
+            return list(map(self._completion, sequences))
 
-    def _step_until(self, sequence: Sequence, length: int) -> None:
-        """A turn for each step, so that other threads' requests can join."""
+    def _completion(self, sequence: Sequence) -> Completion:
         while True:
-            with self.engine.turns.take():
-                if sequence.finished or len(sequence.tokens) >= length:
-                    return
+            with self.engine.turns.take():  # one for each step, so that other threads can join
+                if sequence.finished:
+                    return sequence.completion()
                 self.engine.step()
 
-    def _chunks(self, sequence: Sequence) -> Generator[Chunk, None, None]:
-        with self._running([sequence]):
+    def _chunks(self, sequence: Sequence, submitted_at: float) -> Generator[Chunk, None, None]:
+        with self._running([sequence], submitted_at):
             while True:
-                self._step_until(sequence, sequence.prompt_length + sequence.tokens_read + 1)
                 with self.engine.turns.take():
+                    if not sequence.has_news:
+                        self.engine.step()
+                    if not sequence.has_news:
+                        continue
                     chunk = sequence.read()
                 yield chunk
                 if chunk.completion:
                     return
+
+
+def _check_keywords(template_arguments: Mapping[str, Any]) -> None:
+    """A template ignores what it does not know, so a misplaced setting would vanish."""
+    for name in template_arguments:
+        if name == "sampling_params" or name in SamplingParams.model_fields:
+            raise RequestError(
+                f"{name} is not an argument here. Give params=SamplingParams(max_tokens=..., ...)."
+            )
 
 
 def _path_as_text(value: object) -> object:

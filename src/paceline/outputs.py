@@ -37,6 +37,7 @@ class Completion:
     content: str = ""  # the text without its reasoning and calls
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, float] | None] | None = None  # None for the first token
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import hashlib
+import secrets
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping, Set
 from collections.abc import Sequence as Items
 from numbers import Integral
@@ -34,14 +35,7 @@ _LONGEST_TOKEN = 256  # characters; text longer than a context of these is refus
 
 
 class ContextLengthError(RequestError):
-    """Clients of the API look for its first words, to know that they should trim."""
-
-    def __init__(self, context: int, size: str) -> None:
-        super().__init__(
-            f"This model's maximum context length is {context} tokens, and the prompt has {size}, "
-            "which leaves no room for a reply. Shorten it, or raise max_model_len if the model "
-            "and the memory allow more."
-        )
+    """The prompt leaves no room for a reply."""
 
 
 class _Once(Generic[T]):
@@ -62,14 +56,14 @@ class Requests:
         self.defaults = SamplingParams.of_model(generation, checkpoint.name)
         named = {*_end_tokens(checkpoint, generation), tokenizer.eos_token_id}
         self.end_tokens = {t for t in named if t is not None and 0 <= t < vocab_size}
-        self.max_model_len, self.clock = 0, time.perf_counter
+        self.max_model_len = 0  # known once an engine's memory is planned
         self._format = _Once(lambda: ReplyFormat(tokenizer))
         self._compiler = _Once(self._make_compiler)
 
-    def for_engine(self, max_model_len: int, clock: Callable[[], float]) -> Self:
-        """A twin that makes sequences for one engine, and shares all else."""
+    def with_context(self, max_model_len: int) -> Self:
+        """A twin for one engine, which shares all else."""
         twin = copy.copy(self)
-        twin.max_model_len, twin.clock = max_model_len, clock
+        twin.max_model_len = max_model_len
         return twin
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -78,18 +72,18 @@ class Requests:
             self._check_text_length(len(prompt))
             return self.tokenizer.encode(prompt)
         tokens = listed(prompt)
-        if tokens is None or not all(map(is_token, tokens)):
+        if tokens is None or not all(map(is_token_type, set(map(type, tokens)))):
             raise RequestError(
                 "A prompt should be text or a list of token ids. For messages, use `chat`."
             )
-        return [int(token) for token in tokens]
+        return list(map(int, tokens))
 
     def encode_chat(
         self, messages: Conversation, /, tools: Tools | None = None, **template_arguments: Any
     ) -> list[int]:
         """A conversation, up to the start of the assistant's reply."""
         try:
-            self._check_text_length(len(str((messages, tools, template_arguments))))
+            self._check_text_length(_characters((messages, tools, template_arguments)))
             return self.tokenizer.encode_chat(messages, tools=tools, **template_arguments)
         except RecursionError:
             raise RequestError("The conversation is nested too deeply. Flatten it.") from None
@@ -117,11 +111,11 @@ class Requests:
         speculate: bool,
     ) -> list[Sequence]:
         """Each of the choices for each prompt in turn. What they share is worked out once."""
-        now = self.clock()
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"params should be a SamplingParams, not {type(params).__name__}.")
         params = (params or SamplingParams()).over(self.defaults)
         params.check_vocabulary(self.vocab_size)
+        salt = _cache_salt(params)
         sequences: list[Sequence] = []
         for prompt in prompts:
             self._check_prompt(prompt)
@@ -133,7 +127,8 @@ class Requests:
                 sampler = self._sampler(params, prompt, choice, grammar)
                 text = TextStream(self.tokenizer, prompt, params.stop)
                 parser = new_parser() if new_parser else None
-                sequences.append(Sequence(prompt, sampler, text, limit, now, parser, speculate))
+                sequence = Sequence(prompt, sampler, text, limit, parser, speculate, salt)
+                sequences.append(sequence)
         return sequences
 
     def _sampler(
@@ -150,7 +145,8 @@ class Requests:
     def _frame(
         self, prompt: list[int], params: SamplingParams, chat: ChatSettings | None
     ) -> tuple[Callable[[], ReplyParser] | None, Grammar | None]:
-        rules, new_parser = self._format.get().rules() if chat else Rules(), None
+        rules = self._format.get().rules() if chat else Rules()
+        new_parser = None
         start = params.structured_outputs.rule(rules) if params.structured_outputs else None
         if chat:
             new_parser, start = self._format.get().frame(prompt, chat, rules, start)
@@ -165,8 +161,8 @@ class Requests:
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if len(prompt) >= self.max_model_len:
-            raise ContextLengthError(self.max_model_len, f"{len(prompt)} tokens")
-        if (stray := next((t for t in prompt if not 0 <= t < self.vocab_size), None)) is not None:
+            raise self._too_long(f"{len(prompt)} tokens")
+        if (stray := min(prompt)) < 0 or (stray := max(prompt)) >= self.vocab_size:
             raise RequestError(
                 f"The prompt has the token {stray}, but this model's are 0 to "
                 f"{self.vocab_size - 1}."
@@ -174,7 +170,22 @@ class Requests:
 
     def _check_text_length(self, characters: int) -> None:
         if characters > _LONGEST_TOKEN * self.max_model_len:
-            raise ContextLengthError(self.max_model_len, f"{characters} characters")
+            raise self._too_long(f"{characters} characters")
+
+    def _too_long(self, size: str) -> ContextLengthError:
+        """Clients of the API look for its first words, to know that they should trim."""
+        return ContextLengthError(
+            f"This model's maximum context length is {self.max_model_len} tokens, and the prompt "
+            f"has {size}, which leaves no room for a reply. Shorten it, or raise max_model_len if "
+            "the model and the memory allow more."
+        )
+
+
+def _cache_salt(params: SamplingParams) -> bytes:
+    if not params.cache_prompt:
+        return secrets.token_bytes()
+    salt = (params.cache_salt or "").encode(errors="surrogatepass")
+    return hashlib.sha256(salt).digest()
 
 
 def _end_tokens(checkpoint: Checkpoint, generation: Mapping[str, Any]) -> list[int]:
@@ -190,8 +201,17 @@ def _end_tokens(checkpoint: Checkpoint, generation: Mapping[str, Any]) -> list[i
     return tokens
 
 
-def is_token(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+def _characters(value: object) -> int:
+    """About `len(str(value))`, which would hold the GIL from start to end."""
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return len(value) + sum(map(_characters, value))
+    return len(str(value))
+
+
+def is_token_type(kind: type) -> bool:
+    return issubclass(kind, Integral) and kind is not bool
 
 
 def listed(given: Any) -> list[Any] | None:

@@ -33,6 +33,12 @@ def test_a_page_is_reused_only_after_the_same_beginning(llm):
     assert cached(llm, [*PROMPT[:40], 256, *PROMPT[41:]]) == 32
 
 
+def test_a_salt_keeps_prompts_apart_and_a_request_may_skip_the_cache(llm):
+    settings = [{}, {"cache_salt": "a"}, {"cache_salt": "a"}, {"cache_prompt": False}, {}]
+    replies = [llm.generate(PROMPT, greedy(1, **each))[0] for each in settings]
+    assert [reply.stats.cached_tokens for reply in replies] == [0, 0, 64, 0, 64]
+
+
 def test_resetting_forgets_every_prefix(llm):
     cached(llm, PROMPT)
     llm.reset_prefix_cache()

@@ -77,6 +77,32 @@ def test_an_exception_in_one_sequence_is_raised_by_its_reader_alone(drafted):
     assert answers([chunks[-1].completion]) == answers(llm.generate(PROMPT, greedy()))
 
 
+def test_a_guarded_step_fails_only_the_sequence_that_fails_alone(plain, monkeypatch):
+    llm, sizes = driven_by(plain, FixedChain()), []
+    engine, run = llm.engine, llm.engine.target.run
+    before, broken, *after = sequences = [
+        llm.requests.sequence(PROMPT, greedy(4)) for _ in range(4)
+    ]
+
+    def run_or_fail(batch):
+        sizes.append(len(batch.spans))
+        return 1 / 0 if broken in dict(batch.trees) else run(batch)
+
+    monkeypatch.setattr(engine.target, "run", run_or_fail)
+    for sequence in sequences:
+        engine.add(sequence)
+    reported = set()
+    while not all(sequence.finished for sequence in sequences):
+        reported |= {sequence for sequence in engine.guarded_step() if sequence.finished}
+    assert reported == set(sequences)
+    assert (sizes[:3], sizes[-1]) == ([4, 4, 1], 2)
+    with pytest.raises(ZeroDivisionError):
+        broken.read()
+    assert_idle(llm)
+    sound = [sequence.completion() for sequence in (before, *after)]
+    assert answers(sound) == answers(llm.generate(PROMPT, greedy(4))) * 3
+
+
 def test_the_planner_keeps_its_trees_to_the_rows_that_it_is_given(plain, monkeypatch):
     planner = Planner(None, LookupDrafter(), 64, clock=lambda: 0.0, tree_rows=5)
     monkeypatch.setattr(planner, "learn", lambda _, learn=planner.learn: learn(1.0))

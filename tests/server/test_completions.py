@@ -53,6 +53,24 @@ def test_log_probabilities_have_the_older_shape_whole_or_streamed(both, plain):
             assert [value for part in parts for value in getattr(part, name)] == values
 
 
+def test_an_echoed_prompt_has_log_probabilities_whole_or_streamed(with_draft, plain):
+    prompts, fields = ["Once upon", "a"], {"echo": True, "logprobs": 1}
+    expected = plain.generate(prompts, SamplingParams(max_tokens=16, logprobs=1, prompt_logprobs=1))
+    choices = complete(with_draft, prompts, **fields).choices
+    for prompt, choice, own in zip(prompts, choices, expected, strict=True):
+        tokens, rows = own.prompt_token_ids + own.token_ids, own.prompt_logprobs + own.logprobs
+        found = choice.logprobs
+        assert found.token_logprobs == [r and r[t] for t, r in zip(tokens, rows, strict=True)]
+        assert [top and max(top.values()) for top in found.top_logprobs] == [
+            row and max(row.values()) for row in rows
+        ]
+        assert found.tokens[: len(prompt)] == list(prompt)
+        assert found.text_offset[: len(prompt) + 1] == list(range(len(prompt) + 1))
+    parts = [c.choices[0].logprobs for c in complete(with_draft, prompts[0], stream=True, **fields)]
+    for name, values in choices[0].logprobs:
+        assert [value for part in parts for value in getattr(part, name)] == values
+
+
 def test_offsets_count_characters_and_half_characters_are_spelled_as_bytes(serve, plain):
     [choice] = complete(serve(reciting(plain, "aé!", len("Once"))), "Once", logprobs=0).choices
     assert choice.text == "aé!"

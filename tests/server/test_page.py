@@ -113,7 +113,8 @@ def stall(llm, monkeypatch):
     def stalling_step():
         if released.is_set() or all(s.generated < 12 for s in llm.engine.scheduler.running):
             return step()
-        return time.sleep(0.01)
+        time.sleep(0.01)
+        return []
 
     monkeypatch.setattr(llm.engine, "step", stalling_step)
     yield released

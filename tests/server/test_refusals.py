@@ -76,7 +76,7 @@ def error_of(response, status=400):
         (TEXT, {"prompt": ["a"] * 129, "n": 2}, "258"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"suffix": "end"}, "suffix"),
-        (TEXT, {"echo": True, "logprobs": 0}, "echo or logprobs"),
+        (TEXT, {"prompt": "a" * 999, "n": 17, "echo": True, "logprobs": 64}, "1048576"),
         ("/tokenize", {"prompt": [1]}, "prompt"),
         ("/detokenize", {"tokens": [288]}, "287"),
     ],

@@ -97,9 +97,10 @@ class PagePool(Slots):
             pool.clear()
 
     def _matching_keys(self, sequence: Sequence) -> list[bytes]:
-        """A token is always left to prefill."""
+        """A token is always left to prefill, and so is any whose logits are still wanted."""
         keys: list[bytes] = []
-        for _ in range((sequence.prefill_length - 1) // PAGE_SIZE):
+        known = len(sequence.prompt_logprobs) if sequence.scoring else sequence.prefill_length
+        for _ in range((known - 1) // PAGE_SIZE):
             if (key := _next_key(sequence, keys)) not in self.by_key:
                 break
             keys.append(key)

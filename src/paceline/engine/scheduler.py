@@ -1,6 +1,6 @@
 """Decides which sequences take part in a step: first come, first served."""
 
-from collections import deque
+from collections import OrderedDict
 from typing import NamedTuple
 
 from paceline.backends.base import Limits
@@ -10,6 +10,7 @@ from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import Speculator
 
 _PROMPT_SHARE = 4  # while others decode, prompts get one in this many of a step's rows
+_SCORED_ROWS = 128  # of prompts in a step, when each row has a vocabulary's worth of logits
 
 
 class Schedule(NamedTuple):
@@ -23,40 +24,59 @@ class Scheduler:
     ) -> None:
         self.pool, self.limits, self.speculator, self.counters = pool, limits, speculator, counters
         self.most_running = min(limits.sequences, limits.rows // speculator.reserved_rows)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that any may leave
         self.running: list[Sequence] = []  # oldest first
+        self.suspects: set[Sequence] = set()  # while there are any, sequences run one at a time
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
 
     def schedule(self) -> Schedule:
         self._make_room()
-        schedule = Schedule([sequence for sequence in self.running if sequence.decoding], [])
-        for sequence in schedule.decoding:
-            self.pool.prepare(sequence, self._reach(sequence))
-        rows = self.limits.rows - len(schedule.decoding) * self.speculator.reserved_rows
-        if schedule.decoding:
+        decoding, prefilling, chunks = [], [], []
+        for sequence in self.running:
+            if sequence.decoding:
+                self.pool.prepare(sequence, self._reach(sequence))
+                decoding.append(sequence)
+            else:
+                prefilling.append(sequence)
+        rows = self.limits.rows - len(decoding) * self.speculator.reserved_rows
+        if decoding:
             rows = min(rows, self.limits.rows // _PROMPT_SHARE)
-        prefilling = deque(sequence for sequence in self.running if not sequence.decoding)
-        while rows and (reading := prefilling.popleft() if prefilling else self._admit()):
+        while rows and (reading := prefilling.pop(0) if prefilling else self._admit()):
+            if reading.scoring:
+                rows = min(rows, _SCORED_ROWS)
             stop = min(reading.computed + rows, reading.prefill_length)
             count = self.pool.prepare(reading, stop) - reading.computed
-            schedule.chunks.append((reading, count))
+            chunks.append((reading, count))
             rows -= count
-        return schedule
+        return Schedule(decoding, chunks)
 
     def remove(self, sequence: Sequence) -> None:
+        """For good. One that has left already is ignored."""
         if sequence in self.running:
-            self.running.remove(sequence)
-            self.pool.release(sequence)
-            self.speculator.forget(sequence)
+            self._stop(sequence)
         elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            del self.waiting[sequence]
+        else:
+            return
+        self.suspects.discard(sequence)
+        self.counters.add(sequence.tally)
 
-    def preempt_youngest(self) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         """It gives up its place, and later computes again what the prefix cache has not kept."""
-        youngest = self.running[-1]
-        self.remove(youngest)
-        if not youngest.finished:
-            self.waiting.appendleft(youngest)
-            self.counters.preemptions += 1
+        if sequence.finished:
+            self.remove(sequence)
+            return
+        self._stop(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
+        self.counters.preemptions += 1
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence)
+        self.speculator.forget(sequence)
 
     def _reach(self, sequence: Sequence) -> int:
         return len(sequence.tokens) + self.speculator.lookahead
@@ -68,15 +88,16 @@ class Scheduler:
             if self.pool.grow(sequence, self._reach(sequence)):
                 index += 1
             else:
-                self.preempt_youngest()
+                self.preempt(self.running[-1])
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) == self.most_running:
+        if not self.waiting or len(self.running) >= (1 if self.suspects else self.most_running):
             return None
-        sequence = self.waiting[0]
+        sequence = next(iter(self.waiting))
         if not self.pool.admit(sequence, self._reach(sequence)):
             return None
         if not sequence.generated:
             sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
+        del self.waiting[sequence]
+        self.running.append(sequence)
         return sequence

@@ -30,7 +30,7 @@ def parse_object(body: bytes | bytearray) -> dict[str, Any]:
         message = f"The body has over {MAX_SEPARATORS} commas and brackets. Send less at once."
         raise ApiError(413, message)
     try:
-        fields = from_json(body, allow_inf_nan=False, cache_strings="keys")
+        fields = from_json(body, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         if "recursion limit" in str(error):
             raise _too_deep() from None

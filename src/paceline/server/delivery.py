@@ -1,10 +1,11 @@
 """Sends a reply, whole or as server-sent events, and cancels it if the client leaves."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
+from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -21,7 +22,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # nginx would hold events back
 ]
 # ASCII only: some clients split lines at U+2028 too.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode = partial(to_json, ensure_ascii=True)
 
 
 class Delivery(Response):
@@ -30,8 +31,7 @@ class Delivery(Response):
     def __init__(self, reply: Reply, runner: Runner, metrics: Metrics, received: float) -> None:
         super().__init__()
         self._reply, self._runner, self._metrics = reply, runner, metrics
-        self._received = received
-        self._job = Job(reply.order.sequences, reply.fields.stream)
+        self._job = Job(reply.order.sequences, reply.fields.stream, received)
         self._unfinished = len(reply.order.sequences)
         self._outcome = "abort"  # of the choices that do not finish
 
@@ -71,7 +71,7 @@ class Delivery(Response):
             for index, chunk in news.items():
                 if chunk.completion:
                     self._unfinished -= 1
-                    self._metrics.observe(self._job.sequences[index], self._received)
+                    self._metrics.observe(self._job.sequences[index])
             yield news
 
     async def _whole(self) -> Response:
@@ -91,22 +91,22 @@ class Delivery(Response):
         reply = self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         # It waits for the first token, so that no client times it as that.
-        opening, last = _framed(*reply.opening_events()), ""
+        opening, last = _framed(*reply.opening_events()), b""
         try:
             async for news in self._arrivals():
-                events = "".join(_framed(*reply.events(*each)) for each in news.items())
+                events = b"".join(_framed(*reply.events(*each)) for each in news.items())
                 if events:
-                    events, opening = opening + events, ""
+                    events, opening = opening + events, b""
                 if self._unfinished:
-                    body = (events or ": keep-alive\n\n").encode()
+                    body = events or b": keep-alive\n\n"
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 else:
                     usage = reply.fields.stream_options.include_usage
-                    last = events + (_framed(reply.usage_event()) if usage else "")
+                    last = events + (_framed(reply.usage_event()) if usage else b"")
         except ApiError as error:
             last = _framed(error.body())
-        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
 
-def _framed(*events: dict[str, Any]) -> str:
-    return "".join(f"data: {_encode(event)}\n\n" for event in events)
+def _framed(*events: dict[str, Any]) -> bytes:
+    return b"".join(b"data: %b\n\n" % _encode(event) for event in events)

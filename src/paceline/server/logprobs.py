@@ -3,6 +3,7 @@
 import codecs
 from typing import Any
 
+from paceline.engine.sequence import Sequence
 from paceline.outputs import Chunk
 from paceline.text.tokenizer import Tokenizer
 
@@ -33,18 +34,27 @@ class ChatLogprobs:
 class TextLogprobs:
     """For one choice. The chosen token is always among the alternatives."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, sequence: Sequence, echo: str | None) -> None:
+        """With `echo`, the text of the sequence's prompt, that prompt's tokens come first."""
+        self._tokenizer, self._offset = tokenizer, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._offset = 0
+        self._prompt: list[tuple[int, dict[int, float] | None]] = []
+        self._prompt_offsets: list[int] = []
+        if echo is not None:
+            prompt = sequence.tokens[: sequence.prompt_length]
+            self._prompt = list(zip(prompt, sequence.prompt_logprobs, strict=True))
+            self._prompt_offsets = list(map(self._advance, prompt))
+            self._offset = len(echo)  # which may spell out special tokens
 
     def of(self, chunk: Chunk) -> dict[str, Any]:
-        rows = list(zip(chunk.token_ids, chunk.logprobs or (), strict=True))
+        rows = [*self._prompt, *zip(chunk.token_ids, chunk.logprobs or (), strict=True)]
+        offsets = [*self._prompt_offsets, *map(self._advance, chunk.token_ids)]
+        self._prompt, self._prompt_offsets = [], []
         return {
             "tokens": [_spelling(self._tokenizer, token) for token, _ in rows],
-            "token_logprobs": [max(row[token], _LOWEST) for token, row in rows],
-            "top_logprobs": [self._by_spelling(row) for _, row in rows],
-            "text_offset": [self._advance(token) for token, _ in rows],
+            "token_logprobs": [row and max(row[token], _LOWEST) for token, row in rows],
+            "top_logprobs": [row and self._by_spelling(row) for _, row in rows],
+            "text_offset": offsets,
         }
 
     def _by_spelling(self, row: dict[int, float]) -> dict[str, float]:

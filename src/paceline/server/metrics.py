@@ -36,7 +36,8 @@ class Metrics:
         self._prompt = self._histogram("request_prompt_tokens", "Lengths of prompts.", _TOKENS)
         self._reply = self._histogram("request_generation_tokens", "Lengths of replies.", _TOKENS)
 
-    def observe(self, finished: Sequence, received: float) -> None:
+    def observe(self, finished: Sequence) -> None:
+        received = finished.submitted_at
         self._ends.labels(self._model, finished.finish_reason).inc()
         self._first_token.observe(finished.first_token_at - received)
         self._latency.observe(finished.last_token_at - received)

@@ -1,8 +1,6 @@
 """Turns a request's fields into sequences. This tokenizes and compiles, so it runs on a worker."""
 
-import hashlib
-import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ from paceline.requests import ContextLengthError
 from paceline.sampling.params import SamplingParams
 from paceline.server.errors import ApiError, bad_field
 from paceline.server.schemas import (
+    MAX_PROMPT_LOGPROBS,
     AllowedToolsChoice,
     ChatFields,
     CompletionFields,
@@ -31,19 +30,28 @@ class Order:
 
 
 def chat_order(llm: LLM, fields: ChatFields) -> Order:
-    params = _params(fields)
-    chat = _chat_settings(fields)
+    params, chat, choices = _params(fields), _chat_settings(fields), range(fields.n)
     with _too_long_is("messages"):
         prompt = encode_conversation(llm, fields)
-        return Order(fields, _sequences(llm, fields, [prompt], params, chat))
+        sequences = llm.requests.sequences([prompt], params, choices, chat, fields.speculate)
+    return Order(fields, sequences)
 
 
 def completion_order(llm: LLM, fields: CompletionFields) -> Order:
+    params, choices = _params(fields, fields.logprobs if fields.echo else None), range(fields.n)
     prompts = map(llm.requests.encode, fields.prompts)  # lazily: one bad prompt spares the rest
     with _too_long_is("prompt"):
-        sequences = _sequences(llm, fields, prompts, _params(fields), None)
+        sequences = llm.requests.sequences(prompts, params, choices, None, fields.speculate)
     if not fields.echo:
         return Order(fields, sequences)
+    if fields.logprobs is not None:
+        count = sum(sequence.prompt_length for sequence in sequences) * (1 + fields.logprobs)
+        if count > MAX_PROMPT_LOGPROBS:
+            raise bad_field(
+                "logprobs",
+                f"The prompts would have {count} log-probabilities, but the limit is "
+                f"{MAX_PROMPT_LOGPROBS}. Lower logprobs, or send fewer prompts at once.",
+            )
     texts = [p if isinstance(p, str) else llm.tokenizer.decode(p) for p in fields.prompts]
     return Order(fields, sequences, texts)
 
@@ -83,7 +91,7 @@ def _chat_settings(fields: ChatFields) -> ChatSettings:
     return ChatSettings(tools or None, choice, fields.parallel_tool_calls)
 
 
-def _params(fields: GenerationFields) -> SamplingParams:
+def _params(fields: GenerationFields, prompt_logprobs: int | None = None) -> SamplingParams:
     values = {name: getattr(fields, name) for name in SamplingFields.model_fields}
     values["max_tokens"] = fields.max_completion_tokens or fields.max_tokens
     if fields.top_p == 0:  # OpenAI allows it, and keeps the likeliest token
@@ -93,12 +101,7 @@ def _params(fields: GenerationFields) -> SamplingParams:
             message = "response_format and structured_outputs are both set. Give one."
             raise bad_field("response_format", message)
         values["structured_outputs"] = structure
-    try:
-        values["logit_bias"] = {int(key): bias for key, bias in (fields.logit_bias or {}).items()}
-    except ValueError:
-        message = 'The keys of logit_bias should be token ids, as in {"42": -5}.'
-        raise bad_field("logit_bias", message) from None
-    return SamplingParams(**values, logprobs=fields.alternatives)
+    return SamplingParams(**values, logprobs=fields.alternatives, prompt_logprobs=prompt_logprobs)
 
 
 @contextmanager
@@ -107,18 +110,3 @@ def _too_long_is(field: str) -> Iterator[None]:
         yield
     except ContextLengthError as error:
         raise ApiError(400, str(error), "context_length_exceeded", field) from None
-
-
-def _sequences(
-    llm: LLM,
-    fields: GenerationFields,
-    prompts: Iterable[list[int]],
-    params: SamplingParams,
-    chat: ChatSettings | None,
-) -> list[Sequence]:
-    sequences = llm.requests.sequences(prompts, params, range(fields.n), chat, fields.speculate)
-    if salt := fields.cache_salt if fields.cache_prompt else secrets.token_hex():
-        digest = hashlib.sha256(salt.encode()).digest()
-        for sequence in sequences:
-            sequence.cache_salt = digest
-    return sequences

@@ -48,7 +48,7 @@ class Reply(ABC):
     def _content(self, index: int, chunk: Chunk, first: bool) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _new_logprobs(self, alternatives: int) -> ChatLogprobs | TextLogprobs: ...
+    def _new_logprobs(self, index: int) -> ChatLogprobs | TextLogprobs: ...
 
     def _event(self, index: int, chunk: Chunk) -> dict[str, Any]:
         event = {**self._head, "choices": [self._choice(index, chunk)]}
@@ -61,7 +61,7 @@ class Reply(ABC):
         if first := index not in self._begun:
             self._begun.add(index)
             if fields.alternatives is not None:
-                self._logprobs[index] = self._new_logprobs(fields.alternatives)
+                self._logprobs[index] = self._new_logprobs(index)
         self._tokens += len(chunk.token_ids)
         choice = {
             "index": index,
@@ -112,10 +112,10 @@ class ChatReply(Reply):
 
     def events(self, index: int, chunk: Chunk) -> list[dict[str, Any]]:
         """The finish is alone too, or that helper never reports a last call as done."""
-        events = [self._event(index, replace(chunk, completion=None))]
-        if chunk.completion:
-            events.append(self._event(index, Chunk("", [], chunk.completion)))
-        return events
+        if not chunk.completion:
+            return [self._event(index, chunk)]
+        parts = replace(chunk, completion=None), Chunk("", [], chunk.completion)
+        return [self._event(index, part) for part in parts]
 
     def _content(self, index: int, chunk: Chunk, first: bool) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": ""} if first else {}
@@ -131,8 +131,8 @@ class ChatReply(Reply):
             message["content"] = None
         return {"message": message}
 
-    def _new_logprobs(self, alternatives: int) -> ChatLogprobs:
-        return ChatLogprobs(self.tokenizer, alternatives)
+    def _new_logprobs(self, index: int) -> ChatLogprobs:
+        return ChatLogprobs(self.tokenizer, self.fields.alternatives or 0)
 
     def _tool_call(self, call: ToolCall) -> dict[str, Any]:
         shaped = {
@@ -148,8 +148,10 @@ class TextReply(Reply):
     whole_object = streamed_object = "text_completion"
 
     def _content(self, index: int, chunk: Chunk, first: bool) -> dict[str, Any]:
-        echoes = self.order.echoes
-        return {"text": (echoes[index // self.fields.n] if first and echoes else "") + chunk.text}
+        return {"text": ((first and self._echo(index)) or "") + chunk.text}
 
-    def _new_logprobs(self, alternatives: int) -> TextLogprobs:
-        return TextLogprobs(self.tokenizer)
+    def _new_logprobs(self, index: int) -> TextLogprobs:
+        return TextLogprobs(self.tokenizer, self.order.sequences[index], self._echo(index))
+
+    def _echo(self, index: int) -> str | None:
+        return self.order.echoes[index // self.fields.n] if self.order.echoes else None

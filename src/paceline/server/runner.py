@@ -1,11 +1,11 @@
 """The engine's thread. It steps, and hands what is new to the event loop without waiting."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TypeAlias
 
@@ -15,11 +15,11 @@ from paceline.outputs import Chunk
 from paceline.server.errors import ApiError, as_api_error
 from paceline.server.failures import log_failure
 
-logger = logging.getLogger("paceline.server")
-
-# Each waking of the loop takes a core from the kernels, so quick rounds are sent together.
-FLUSH_SECONDS = 0.05
-_FAILED_STEPS_WHEN_UNHEALTHY = 6  # in a row: two for each of three requests
+# An event takes a core from the kernels for 0.1 ms, and they all wait. So streams are flushed
+# together, and the more events a flush makes, the later the next one comes.
+FLUSH_SECONDS, _LONGEST_FLUSH_SECONDS = 0.05, 0.25
+_EVENTS_PER_SECOND = 128
+_FAILURES_WHEN_UNHEALTHY = 3  # requests in a row
 
 # Chunks by the index of their choice, or the error that ends the job.
 News: TypeAlias = dict[int, Chunk] | ApiError
@@ -28,30 +28,16 @@ News: TypeAlias = dict[int, Chunk] | ApiError
 class Job:
     """One request's sequences. The loop reads `news`; the rest is the engine thread's."""
 
-    def __init__(self, sequences: Items[Sequence], streamed: bool) -> None:
-        self.sequences, self.streamed = sequences, streamed
+    def __init__(self, sequences: Items[Sequence], streamed: bool, received: float) -> None:
+        self.sequences, self.streamed, self.received = sequences, streamed, received
         self.news: asyncio.Queue[News | None] = asyncio.Queue()  # None: the client has gone
-        self._tokens_read = dict.fromkeys(range(len(sequences)), 0)  # of the unfinished
-        self._begun: set[int] = set()
 
-    @property
-    def unfinished(self) -> int:
-        return len(self._tokens_read)
 
-    def read(self, flush: bool) -> dict[int, Chunk]:
-        """A stream's first text and every end are due at once, and the rest at a flush."""
-        chunks = {}
-        for index, read in list(self._tokens_read.items()):
-            sequence = self.sequences[index]
-            due = self.streamed and (flush or index not in self._begun)
-            if sequence.finished or (due and sequence.generated > read):
-                chunks[index] = chunk = sequence.read()
-                self._tokens_read[index] = sequence.generated
-                if chunk.content or chunk.reasoning or chunk.tool_calls:
-                    self._begun.add(index)
-                if sequence.finished:
-                    del self._tokens_read[index]
-        return chunks
+@dataclass
+class _Choice:
+    job: Job
+    index: int
+    begun: bool = False  # whether any of its text has been sent
 
 
 class Runner:
@@ -59,8 +45,7 @@ class Runner:
 
     def __init__(self, engine: Engine, max_queued: int) -> None:
         self._engine = engine
-        self._most_running = engine.scheduler.most_running
-        self._capacity = self._most_running + max_queued
+        self._capacity = engine.scheduler.most_running + max_queued
         self._seats: dict[Job, int] = {}  # the loop's count of each job's unfinished sequences
         self._preparing = 0  # requests that are not yet jobs
         self._closed = False
@@ -68,16 +53,13 @@ class Runner:
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
         # The engine thread's own.
-        self._jobs: list[Job] = []
-        self._suspects: list[Job] = []
-        self._outbox: list[tuple[Job, News]] = []
-        self._flushed_at = 0.0
-        self._failed_steps = 0
+        self._unfinished: dict[Sequence, _Choice] = {}
+        self._flush_at = 0.0
         self._stopped = False
 
     @property
     def healthy(self) -> bool:
-        return self._thread.is_alive() and self._failed_steps < _FAILED_STEPS_WHEN_UNHEALTHY
+        return self._thread.is_alive() and self._engine.failures < _FAILURES_WHEN_UNHEALTHY
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -126,8 +108,8 @@ class Runner:
             message = "The queue is full. Try again shortly, or raise --max-queued."
             raise ApiError(429, message, "queue_full", headers={"Retry-After": "1"})
 
-    def _deliver(self, outbox: list[tuple[Job, News]]) -> None:
-        for job, news in outbox:
+    def _deliver(self, outbox: dict[Job, News]) -> None:
+        for job, news in outbox.items():
             if job not in self._seats:
                 continue
             job.news.put_nowait(news)
@@ -146,71 +128,55 @@ class Runner:
             self._loop.call_soon_threadsafe(self.close)
 
     def _take_turn(self) -> None:
-        if self._jobs and self._errands.empty():
+        if self._unfinished and self._errands.empty():
             with self._engine.turns.take():
-                self._step()
-                self._collect()
+                outbox = self._collect(self._engine.guarded_step())
+            if outbox:
+                self._loop.call_soon_threadsafe(self._deliver, outbox)
         else:
             errand = self._errands.get()
             with self._engine.turns.take():
                 errand()
-        if self._outbox:
-            outbox, self._outbox = self._outbox, []
-            self._loop.call_soon_threadsafe(self._deliver, outbox)
 
     def _add(self, job: Job) -> None:
-        self._jobs.append(job)
-        try:
-            for sequence in job.sequences:
-                self._engine.add(sequence)
-        except Exception as error:  # noqa: BLE001 (the client is told)
-            self._fail([job], error)
+        for index, sequence in enumerate(job.sequences):
+            self._unfinished[sequence] = _Choice(job, index)
+            self._engine.add(sequence, job.received)
 
     def _drop(self, job: Job) -> None:
-        if job in self._jobs:
-            self._jobs.remove(job)
         for sequence in job.sequences:
+            self._unfinished.pop(sequence, None)
             self._engine.cancel(sequence)
 
-    def _step(self) -> None:
-        """After a step fails, its sequences start over one at a time, to find whose fault it is."""
-        scheduler = self._engine.scheduler
-        self._suspects = [job for job in self._suspects if job in self._jobs]
-        scheduler.most_running = 1 if self._suspects else self._most_running
-        try:
-            self._engine.step()
-            self._failed_steps = 0
-        except Exception as error:  # noqa: BLE001 (the client is told)
-            self._failed_steps += 1
-            if self._suspects:
-                alone = [*scheduler.running, *scheduler.waiting][:1]
-                owners = [job for job in self._jobs if set(alone) & set(job.sequences)]
-                self._fail(owners or self._jobs[:1], error)
-                self._suspects = []
-            else:
-                logger.warning("A step failed (%s), and is tried again.", type(error).__name__)
-                self._suspects = list(self._jobs)
-
-    def _collect(self) -> None:
+    def _collect(self, advanced: list[Sequence]) -> dict[Job, News]:
+        """A stream's first text and every end are due at once, and the rest at a flush."""
         now = self._loop.time()
-        if flush := now - self._flushed_at >= FLUSH_SECONDS:
-            self._flushed_at = now
-        for job in list(self._jobs):
-            try:
-                chunks = job.read(flush)
-            except Exception as error:  # noqa: BLE001 (the client is told)
-                self._fail([job], error)
+        flush = now >= self._flush_at
+        chunks: dict[Job, dict[int, Chunk]] = {}
+        errors: dict[Job, ApiError] = {}
+        for sequence in list(self._unfinished) if flush else advanced:
+            if not (choice := self._unfinished.get(sequence)):
                 continue
-            if chunks:
-                self._outbox.append((job, chunks))
-                if not job.unfinished:
-                    self._jobs.remove(job)
+            job = choice.job
+            due = job.streamed and (flush or not choice.begun)
+            if sequence.finished or (due and sequence.has_news):
+                try:
+                    chunks.setdefault(job, {})[choice.index] = self._read(sequence, choice)
+                except Exception as error:  # noqa: BLE001 (the client is told)
+                    log_failure(error)
+                    self._drop(job)
+                    errors[job] = as_api_error(error)
+        if flush:
+            pause = sum(map(len, chunks.values())) / _EVENTS_PER_SECOND
+            self._flush_at = now + max(FLUSH_SECONDS, min(pause, _LONGEST_FLUSH_SECONDS))
+        return {**chunks, **errors}
 
-    def _fail(self, jobs: list[Job], error: Exception) -> None:
-        log_failure(error)
-        for job in jobs:
-            self._drop(job)
-            self._outbox.append((job, as_api_error(error)))
+    def _read(self, sequence: Sequence, choice: _Choice) -> Chunk:
+        chunk = sequence.read()
+        choice.begun |= bool(chunk.content or chunk.reasoning or chunk.tool_calls)
+        if chunk.completion:
+            del self._unfinished[sequence]
+        return chunk
 
 
 def _shutting_down() -> ApiError:

@@ -11,6 +11,7 @@ from paceline.server.foreign_fields import check_foreign_fields
 MAX_CHOICES = 256  # `n` times the number of prompts
 MAX_MESSAGES = 16384
 MAX_TOP_LOGPROBS = 64
+MAX_PROMPT_LOGPROBS = 2**20  # in a response
 MAX_TOKEN_SETTINGS = 16384  # entries of `logit_bias`, and of `stop_token_ids`
 
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -101,6 +102,8 @@ class SamplingFields(_Strict):
     frequency_penalty: float | None = None
     logit_bias: Annotated[dict[str, Any], Field(max_length=MAX_TOKEN_SETTINGS)] | None = None
     structured_outputs: dict[str, Any] | None = None
+    cache_salt: str | None = None
+    cache_prompt: bool | None = None
 
 
 class GenerationFields(Fields, SamplingFields):
@@ -109,8 +112,6 @@ class GenerationFields(Fields, SamplingFields):
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = None
-    cache_prompt: bool = True
     speculate: bool = True
     return_token_ids: bool = False
     return_token_sources: bool = False
@@ -154,9 +155,7 @@ class CompletionFields(GenerationFields):
     echo: bool = False
 
     @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if self.echo and self.logprobs is not None:
-            raise ValueError("a prompt has no log-probabilities here, so give echo or logprobs")
+    def _check_choices(self) -> Self:
         if (choices := len(self.prompts) * self.n) > MAX_CHOICES:
             raise ValueError(
                 f"n times the number of prompts is {choices}, but should be at most {MAX_CHOICES}"
