@@ -107,8 +107,8 @@ def test_forced_tokens_teach_the_planner_nothing(plain):
     planner = llm.engine.speculator
 
     def learned():
-        weights = [*planner.odds.with_draft.weights, *planner.odds.lookup_alone.weights]
-        return [weight.mean for weight in weights], list(planner.pacer.usual_reaches)
+        odds = planner.odds
+        return [*odds.with_draft.means, *odds.lookup_alone.means, *planner.pacer.usual_reaches]
 
     before = learned()
     [reply] = llm.generate([1], structured({"choice": ["abc" * 20]}))

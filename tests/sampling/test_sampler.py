@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import SamplingParams
+from paceline.sampling.filters import largest
 from paceline.sampling.sampler import Sampler
 from support.replies import greedy, random_prompts, seeded
 from support.statistics import next_token_chances, p_value
@@ -73,6 +74,24 @@ def test_of_equal_logits_the_first_tokens_are_kept():
     level = np.zeros(SIZE, np.float32)
     assert after(SamplingParams(temperature=0)).choose(level) == 0
     assert list(chances_of(after(SamplingParams(temperature=1, top_k=3)), level)) == [0, 1, 2]
+    assert list(chances_of(after(SamplingParams(temperature=1, top_p=0.06)), level)) == [0, 1, 2]
+
+
+@given(st.integers(1, 3000), st.integers(1, 100), st.sampled_from([3, 10**6]))
+def test_the_largest_are_the_start_of_a_stable_sort(size, count, levels):
+    values = np.random.default_rng(size).integers(0, levels, size).astype(np.float32)
+    expected = np.argsort(-values, kind="stable")[:count]
+    assert largest(values, len(expected)).tolist() == expected.tolist()
+
+
+def test_a_fork_leaves_its_originals_penalties_alone():
+    params = SamplingParams(temperature=1, repetition_penalty=2, frequency_penalty=1)
+    sampler = after(params, prompt=[1], reply=[2])
+    before, twin = chances_of(sampler, LOGITS), sampler.fork()
+    for token in (2, 3):
+        twin.record(token)
+    assert chances_of(sampler, LOGITS) == before
+    assert chances_of(twin, LOGITS) == chances_of(after(params, [1], [2, 2, 3]), LOGITS)
 
 
 @pytest.mark.filterwarnings("error")

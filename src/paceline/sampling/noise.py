@@ -8,9 +8,10 @@ from enum import IntEnum
 
 import numpy as np
 
-# Gumbel noise from 32 bits lies above -3.2, and passes 4 only when the bits pass `_LUCKY_BITS`.
+# Gumbel noise from 32 bits lies above -3.2, and passes 4 only when they reach `_LUCKY_BITS`.
 _NOISE_FLOOR, _LUCKY_NOISE = -3.2, 4.0
-_LUCKY_BITS = int(np.exp(-np.exp(-_LUCKY_NOISE)) * 2**32) - 1
+_LUCKY_BITS = int(np.exp(-np.exp(-_LUCKY_NOISE)) * 2**16) << 16
+_MULTIPLIERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
 class Purpose(IntEnum):
@@ -40,19 +41,20 @@ class Noise:
         bits = self._bits(tokens)
         # Logarithms are the cost, and only a token that is near the top or lucky can win.
         near = scores > scores.max() + (_NOISE_FLOOR - _LUCKY_NOISE)
-        able = np.flatnonzero(near | (bits > _LUCKY_BITS))
-        return int(tokens[able[np.argmax(scores[able] + _gumbel(bits[able]))]])
+        able = (near | (bits >= _LUCKY_BITS)).nonzero()[0]
+        return int(tokens[able[(scores[able] + _gumbel(bits[able])).argmax()]])
 
     def _bits(self, tokens: np.ndarray) -> np.ndarray:
-        bits = tokens.astype(np.uint32)
-        for key, multiplier in zip(self.keys, (0x9E3779B1, 0x85EBCA6B), strict=True):
-            bits ^= key
-            bits *= np.uint32(multiplier)
-            bits ^= bits >> 15
-        bits *= np.uint32(0xC2B2AE35)
-        bits ^= bits >> 16
-        return bits
+        """The hash but for its last step, which changes only the low 16 bits."""
+        bits = tokens.astype(np.uint32, copy=False) ^ self.keys[0]
+        bits *= _MULTIPLIERS[0]
+        bits ^= bits >> 15
+        bits ^= self.keys[1]
+        bits *= _MULTIPLIERS[1]
+        bits ^= bits >> 15
+        bits *= _MULTIPLIERS[2]
+        return np.asarray(bits)
 
 
 def _gumbel(bits: np.ndarray) -> np.ndarray:
-    return np.asarray(-np.log(-np.log((bits + 0.5) / 2**32)))
+    return np.asarray(-np.log(-np.log(((bits ^ (bits >> 16)) + 0.5) / 2**32)))

@@ -2,15 +2,15 @@
 
 import copy
 import secrets
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from paceline.sampling.filters import Scores, filtered, tempered
+from paceline.sampling.filters import Scores, filtered, largest, tempered
 from paceline.sampling.grammar import Grammar
 from paceline.sampling.noise import Noise, Purpose
 from paceline.sampling.params import SamplingParams
+from paceline.sampling.penalties import Penalties
 
 _COLDEST = 1e-20  # any logit divided by this still fits in float32
 
@@ -30,10 +30,7 @@ class Sampler:
         self.end_tokens = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos else end_tokens
         )
-        self.repeats_matter = params.repetition_penalty not in (None, 1.0)
-        self.counts_matter = bool(params.presence_penalty or params.frequency_penalty)
-        self.seen = set(prompt) if self.repeats_matter else set()
-        self.counts: Counter[int] = Counter()
+        self.penalties = Penalties(params, prompt)
         self.chosen = 0
 
     @property
@@ -66,10 +63,7 @@ class Sampler:
         if self.grammar:
             self.grammar.advance(token)
         self.chosen += 1
-        if self.repeats_matter:
-            self.seen.add(token)
-        if self.counts_matter:
-            self.counts[token] += 1
+        self.penalties.record(token)
 
     def noise(self, purpose: Purpose, ahead: int = 0) -> Noise:
         """For the next token, or for the one `ahead` of it."""
@@ -90,38 +84,29 @@ class Sampler:
     def fork(self) -> "Sampler":
         """A copy that can be run ahead over tokens that may not stand."""
         twin = copy.copy(self)
-        twin.seen, twin.counts = self.seen.copy(), self.counts.copy()
+        twin.penalties = copy.copy(self.penalties)
         twin.grammar = self.grammar and self.grammar.fork()
         return twin
 
     def _candidates(self, logits: np.ndarray) -> Scores:
         if not self.grammar:
-            return Scores(np.arange(len(logits)), self._adjusted(logits))
+            return Scores(np.arange(len(logits), dtype=np.uint32), self._adjusted(logits))
         tokens = self.grammar.allowed(
             self.end_tokens if self.chosen >= self.params.min_tokens else ()
         )
-        values = self._adjusted(logits)[tokens]
+        values = self._adjusted(logits).take(tokens)
         # The grammar outranks min_tokens, where that bars all that it allows.
         return Scores(tokens, values if values.max() > -np.inf else logits[tokens])
 
     @property
     def _adjusts(self) -> bool:
-        too_early = self.chosen < self.params.min_tokens
-        return bool(self.params.logit_bias or self.seen or self.counts or too_early)
+        return self.penalties.any or self.chosen < self.params.min_tokens
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         if not self._adjusts:
             return logits
-        params, logits = self.params, logits.copy()
-        if params.logit_bias:
-            logits[list(params.logit_bias)] += list(params.logit_bias.values())
-        if self.seen:
-            seen, penalty = np.fromiter(self.seen, np.int64), params.repetition_penalty or 1.0
-            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
-        if self.counts:
-            counts = np.fromiter(self.counts.values(), np.float32)
-            logits[list(self.counts)] -= params.presence_penalty + params.frequency_penalty * counts
-        if self.chosen < params.min_tokens:
+        logits = self.penalties.applied(logits)
+        if self.chosen < self.params.min_tokens:
             logits[list(self.end_tokens)] = -np.inf
         return logits
 
@@ -131,6 +116,6 @@ def log_probabilities(logits: np.ndarray, chosen: int, alternatives: int) -> dic
     shifted = logits - logits.max()
     offset = float(np.log(np.exp(shifted).sum()))
     count = min(alternatives, len(logits))
-    top = np.argpartition(-shifted, count - 1)[:count].tolist() if count else []
-    top.sort(key=lambda token: (-shifted[token], token))
-    return {token: float(shifted[token]) - offset for token in (chosen, *top)}
+    tokens = [chosen, *largest(shifted, count).tolist()] if count else [chosen]
+    pairs = zip(tokens, shifted[tokens].tolist(), strict=True)
+    return {token: value - offset for token, value in pairs}
