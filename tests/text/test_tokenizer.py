@@ -109,6 +109,17 @@ def test_typed_control_tokens_change_nothing_around_them(any_tokenizer, referenc
     assert encode("axb") == plain
 
 
+def test_an_ordinary_added_token_keeps_its_id_beside_a_typed_control_token(target_copy):
+    file = str(target_copy / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(file)
+    backend.add_tokens(["<tag>", "a word"])
+    backend.save(file)
+    tokenizer, word = load(target_copy), backend.token_to_id("a word")
+    ids = tokenizer.encode_chat([{"role": "user", "content": "<tag>a word"}])
+    assert ids[:13] == [TURN_START, *b"user\n<tag>", word, EOS]
+    assert tokenizer.token_bytes(word) == b"a word"
+
+
 def test_text_parts_are_joined(byte_tokenizer):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     joined = byte_tokenizer.encode_chat([{"role": "user", "content": "a\nb"}])

@@ -7,7 +7,6 @@ and a tokenizer that knows only the aliases encodes the whole text at once.
 Control tokens are the special ones, and the added ones that are tags, such as `<tool_call>`.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -67,25 +66,22 @@ class ControlGuard:
 
     @cached_property
     def _literal_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A copy that reads control tokens as text, and the real id of each of its aliases."""
-        saved = json.loads(self._backend.to_str())
-        for token in saved["added_tokens"]:
-            token["special"] = token["id"] in self.tokens
-        literal = tokenizers.Tokenizer.from_str(json.dumps(saved))
-        literal.encode_special_tokens = True
-        literal.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._alias(token_id),
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    normalized=token.normalized,
-                )
-                for token_id, token in self.tokens.items()
-            ]
-        )
+        """One that reads control tokens as text, and the real id of each of its added tokens."""
+        literal = tokenizers.Tokenizer(self._backend.model)  # shared, not copied
+        literal.normalizer = self._backend.normalizer
+        literal.pre_tokenizer = self._backend.pre_tokenizer
+        added = self._backend.get_added_tokens_decoder() | {
+            token_id: tokenizers.AddedToken(
+                self._alias(token_id),
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in self.tokens.items()
+        }
+        literal.add_tokens(list(added.values()))
         ids = {token.content: i for i, token in literal.get_added_tokens_decoder().items()}
-        return literal, {ids[self._alias(token_id)]: token_id for token_id in self.tokens}
+        return literal, {ids[token.content]: i for i, token in added.items()}
 
 
 def encode(backend: tokenizers.Tokenizer, text: str, start: bool = False) -> list[int]:

@@ -1,6 +1,7 @@
 """Turns a reply's tokens into text as they come, and watches for stop strings."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from paceline.text.tokenizer import Tokenizer
@@ -17,7 +18,7 @@ class TextStream:
         self.stopped = False
         self.decoded = 0  # characters, released or not
         self._tokenizer = tokenizer
-        self._stops = tuple(stop)
+        self._stops = sorted(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._prompt_tail = b"".join(map(tokenizer.token_bytes, prompt_ids[-_LONGEST_UNFINISHED:]))
         self._held = ""  # decoded, but possibly the start of a stop string
@@ -60,14 +61,16 @@ class TextStream:
 
     def _first_stop(self, pending: str) -> int | None:
         """Find the earliest stop string that ends in the newest token's text."""
-        starts = (pending.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stops)
+        present = (stop for stop in self._stops if stop in pending)
+        starts = (pending.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in present)
         return min((start for start in starts if start >= 0), default=None)
 
     def _possible_stop(self, pending: str) -> int:
         """Find the earliest place from which later tokens could complete a stop string."""
         for start in range(len(pending)):
             tail = pending[start:]
-            if any(stop != tail and stop.startswith(tail) for stop in self._stops):
+            after = bisect_right(self._stops, tail)  # those that it starts come first from here
+            if after < len(self._stops) and self._stops[after].startswith(tail):
                 return start
         return len(pending)
 

@@ -17,15 +17,10 @@ from paceline.text.tools import Tools, check_tools
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of one byte
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-
-
-_BYTE_OF = _byte_level_alphabet()
+# Byte-level BPE spells printable bytes as themselves, and these from U+0100 on. The table turns
+# such a spelling into Latin-1, and any other into something that is not.
+_UNPRINTABLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+_AS_LATIN_1 = dict(enumerate([*range(256), *_UNPRINTABLE])) | dict.fromkeys(_UNPRINTABLE, 0xFFFD)
 
 
 class Tokenizer:
@@ -45,6 +40,7 @@ class Tokenizer:
         self.response_template: Any = self._config.get("response_template")
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["aĠ"]) == "a "
+        self._bytes: dict[int, bytes] = {}
         eos_token = self._special_tokens.get("eos_token")
         self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
 
@@ -83,20 +79,26 @@ class Tokenizer:
 
         Special tokens, and ids that only pad the model's vocabulary, add nothing.
         """
-        spelling = self._backend.id_to_token(token_id)
-        if spelling is None or token_id in self._guard.special:
-            return b""
-        if self._is_byte_level:
-            if all(character in _BYTE_OF for character in spelling):
-                return bytes(_BYTE_OF[character] for character in spelling)
-        elif byte := _BYTE_TOKEN.fullmatch(spelling):
-            return bytes.fromhex(byte[1])
-        # A decoder may strip the space before a text's first token, so read the second of two.
-        return self.decode([token_id, token_id])[len(self.decode([token_id])) :].encode()
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
 
     def vocabulary(self) -> dict[str, int]:
         """Return the id of every token's spelling, added tokens included."""
         return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        spelling: str | None = self._backend.id_to_token(token_id)
+        if spelling is None or token_id in self._guard.special:
+            return b""
+        if self._is_byte_level:
+            data = spelling.translate(_AS_LATIN_1).encode("latin-1", "ignore")
+            if len(data) == len(spelling):
+                return data
+        elif byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        # A decoder may strip the space before a text's first token, so read the second of two.
+        return self.decode([token_id, token_id])[len(self.decode([token_id])) :].encode()
 
     def _check_vocabulary(self) -> None:
         if self._backend.get_vocab_size(with_added_tokens=False) == 0:
