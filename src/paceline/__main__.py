@@ -1,5 +1,6 @@
 """The process of `paceline` and `python -m paceline`."""
 
+import gc
 import signal
 
 
@@ -9,7 +10,10 @@ def run() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     from paceline.cli.main import main
 
-    main()
+    try:
+        main()
+    finally:
+        gc.freeze()  # or leaving would wait for several collections of PyTorch's objects
 
 
 if __name__ == "__main__":

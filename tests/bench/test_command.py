@@ -79,6 +79,12 @@ def test_peers_alone_are_compared_with_the_first_and_no_model_loads(
     assert other["identical"] == 1
 
 
+def test_a_prompt_that_is_too_long_is_named_before_any_trial(bench, out, tmp_path):
+    (tmp_path / "long.txt").write_text("Hi\n" + "word " * 100)
+    status, printed = bench("--prompts", tmp_path / "long.txt", "--max-model-len", 256)
+    assert (status, "Prompt 2 " in printed.err, out.exists()) == (2, True, False)
+
+
 def test_a_run_that_fails_keeps_its_finished_trials(bench, out, mock_peer):
     mock_peer.answers_left = 3  # the warm-up and two prompts
     status, printed = bench("--draft", "none", "--peer", mock_peer.url)

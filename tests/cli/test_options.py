@@ -14,7 +14,7 @@ from paceline.cli.options import ModelOptions, SamplingOptions
 def test_every_argument_of_the_library_has_an_option():
     assert set(ModelOptions("model").llm_arguments()) == set(inspect.signature(LLM).parameters)
     options = set(dataclasses.asdict(SamplingOptions())) - {"json_schema", "regex"}  # short forms
-    assert options == set(SamplingParams.model_fields)
+    assert options == set(SamplingParams.model_fields) - {"cache_salt", "cache_prompt"}
 
 
 def test_unset_options_leave_the_librarys_defaults():

@@ -16,6 +16,7 @@ from paceline.bench.workload import make_batches
 from paceline.checkpoint.source import Checkpoint
 from paceline.machine import cpu_name
 from paceline.text.prompt_file import Prompt
+from paceline.text.prompt_room import check_room
 from paceline.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -43,9 +44,13 @@ class Benchmark:
         addresses = parse_peers(self.peers, reserved_names=(SPECULATIVE, PLAIN) if load else ())
         with peer_client(self.peer_api_key) as client:
             served = {address: served_model(client, address) for address in addresses}
-            llm = load() if load else None
-            tokenizer = llm.tokenizer if llm else Tokenizer(Checkpoint.open(model))
-            contenders = local_contenders(llm, self.with_plain) if llm else []
+            if llm := load() if load else None:
+                tokenizer = llm.tokenizer
+                encoded = (tokenizer.encode_chat(prompt.messages) for prompt in self.prompts)
+                check_room(encoded, llm.max_model_len)
+                contenders = local_contenders(llm, self.with_plain)
+            else:
+                tokenizer, contenders = Tokenizer(Checkpoint.open(model)), []
             contenders += [
                 PeerContender(client, address, name, partial(_count_tokens, tokenizer))
                 for address, name in served.items()

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from paceline.bench.labels import printable
 from paceline.bench.result import FORMAT, Result
 from paceline.bench.summary import Measure, Summary
+from paceline.text.printable import printable
 
 _STYLE: dict[Any, bool] = {
     "text.parse_math": False,  # a dollar sign in a task's name is a dollar sign
@@ -83,9 +83,8 @@ def _draw_speeds(axes: Axes, summary: Summary) -> None:
 
 
 def _draw_acceptance(axes: Axes, shares: list[float]) -> None:
-    reached = [share for share in shares if share]  # shares only fall, so this drops the tail
-    axes.bar(range(1, len(reached) + 1), reached)
-    axes.set_xlim(0.4, max(len(reached), 1) + 0.6)
+    axes.bar(range(1, len(shares) + 1), shares)
+    axes.set_xlim(0.4, len(shares) + 0.6)
     axes.set(xlabel="Position in the draft", ylabel="Rounds that accepted a guess", ylim=(0, 1))
     axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))

@@ -22,7 +22,7 @@ class Contender(Protocol):
     def name(self) -> str: ...
 
     def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Reply]:
-        """Answers all the prompts at once, with nothing cached from earlier calls."""
+        """Answers all the prompts at once, with nothing from a prefix cache."""
         ...
 
 
@@ -34,7 +34,6 @@ class LocalContender:
     llm: LLM
 
     def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Reply]:
-        self.llm.reset_prefix_cache()
         completions = self.llm.chat(
             [prompt.messages for prompt in prompts], sampling_params(sampling)
         )
@@ -42,7 +41,7 @@ class LocalContender:
 
 
 def sampling_params(sampling: Sampling) -> SamplingParams:
-    return SamplingParams(**asdict(sampling), **FILTERS_OFF)
+    return SamplingParams(**asdict(sampling), **FILTERS_OFF, cache_prompt=False)
 
 
 def local_contenders(llm: LLM, with_plain: bool) -> list[Contender]:

@@ -84,7 +84,7 @@ def _figures(trials: Sequence[Trial], name: str, subject: str) -> Figures:
         acceptance_length=sum(r.tokens - 1 for r in replies if r.rounds) / rounds
         if rounds
         else None,
-        acceptance_by_position=[sum(counts) / rounds for counts in by_depth] if rounds else [],
+        acceptance_by_position=[sum(counts) / rounds for counts in by_depth if any(counts)],
     )
 
 

@@ -5,9 +5,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from paceline.bench.labels import printable
 from paceline.bench.result import Result
 from paceline.bench.summary import Figures, Measure, Summary, summarize
+from paceline.text.printable import printable
 
 _FIGURE_HEADINGS = ("Tokens/s (range)", "Speedup (range)", "Accept", "TTFT", "Same")
 _POSITIONS_SHOWN = 8

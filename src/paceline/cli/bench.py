@@ -1,6 +1,7 @@
 """`paceline bench`: speculative against plain decoding, and against other servers."""
 
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,8 @@ from paceline.errors import OptionError
 
 if TYPE_CHECKING:
     from paceline.bench.result import Result
+
+_SECONDS_BETWEEN_SAVES = 5  # a save goes over every trial so far
 
 
 def bench(
@@ -41,7 +44,8 @@ def bench(
         bool, typer.Option("--peers-only", help="Load no model: MODEL gives only its tokenizer.")
     ] = False,
     peer_api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="A key to send to every peer.")
+        str | None,
+        typer.Option(metavar="KEY", envvar="PACELINE_PEER_API_KEY", help="Sent to every peer."),
     ] = None,
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="The JSON file. The chart goes beside it.")
@@ -76,13 +80,16 @@ def bench(
         peer_api_key=peer_api_key,
     )
     files = OutputFiles(out)
-    result = None
+    result, save_at = None, 0.0
     try:
         for result in benchmark.run(model.model, None if peers_only else model.load):
-            files.save_json(result)
+            if time.monotonic() >= save_at:
+                files.save_json(result)
+                save_at = time.monotonic() + _SECONDS_BETWEEN_SAVES
             say(progress_line(result))
     finally:
         if result is not None:  # a run that was cut short still shows what it measured
+            files.save_json(result)
             files.save_chart(result)
             _show(result, as_json)
             say(f"Wrote {files.json_path} and {files.chart_path}.")

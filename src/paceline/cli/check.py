@@ -10,6 +10,7 @@ import typer
 
 from paceline.cli.options import AsJson, ModelOptions, PromptFile
 from paceline.cli.terminal import say, write
+from paceline.errors import OptionError
 
 if TYPE_CHECKING:
     from paceline.training.diagnosis import Diagnosis
@@ -33,6 +34,10 @@ def check(
     from paceline.llm import LLM
     from paceline.text.prompt_file import read_prompts
     from paceline.training.diagnosis import diagnose
+    from paceline.training.evidence import NO_DRAFT
+
+    if model.draft in ("none", "lookup"):
+        raise OptionError(NO_DRAFT)
 
     def load(changes: dict[str, Any], other_draft: Path | None) -> LLM:
         arguments = model.llm_arguments()
@@ -43,7 +48,7 @@ def check(
         return LLM(**arguments)
 
     chosen = (read_prompts(prompts) if prompts else builtin_prompts())[:limit]
-    say(f"Measuring acceptance and speed on {len(chosen)} prompts.")
+    say(f"Measuring acceptance and speed on {len(chosen)} prompt{'s' * (len(chosen) > 1)}.")
     diagnosis = diagnose(load, chosen, max_tokens, raw)
     write((json.dumps(asdict(diagnosis)) if as_json else _in_words(diagnosis)) + "\n", sys.stdout)
     if not diagnosis.helps:

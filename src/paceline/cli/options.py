@@ -75,7 +75,7 @@ class ModelOptions:
     kv_cache_memory_bytes: Annotated[int | None, _option("The size of the KV cache.")] = None
     max_num_seqs: Annotated[int, _option("The most requests that share a step.")] = 32
 
-    def __post_init__(self) -> None:
+    def follow_if_not_first(self) -> None:
         """Under torchrun, only rank 0 goes on to read input, take a port and print."""
         if (rank := Rank.of_torchrun(self.tensor_parallel_size)) and not rank.leads:
             from paceline.loading.follower import follow_if_not_first
@@ -140,6 +140,7 @@ class SamplingOptions:
     logprobs: Annotated[
         int | None, _option("With --json, give log-probabilities of this many alternatives.")
     ] = None
+    prompt_logprobs: Annotated[int | None, _option("The same for the prompt's tokens.")] = None
     structured_outputs: Annotated[
         str | None, _option('The form of the reply: {"choice": ["yes", "no"]}.', metavar="JSON")
     ] = None
@@ -153,14 +154,7 @@ class SamplingOptions:
     def params(self) -> "SamplingParams":
         """Return the checked parameters."""
         fields = dataclasses.asdict(self)
-        if (bias := _json_object("--logit-bias", self.logit_bias)) is not None:
-            try:
-                fields["logit_bias"] = {int(token): value for token, value in bias.items()}
-            except ValueError as error:
-                raise OptionError(
-                    f"--logit-bias is {self.logit_bias!r}, but its keys should be token ids, "
-                    'as in {"42": -5}.'
-                ) from error
+        fields["logit_bias"] = _json_object("--logit-bias", self.logit_bias)
         del fields["json_schema"], fields["regex"]
         fields["structured_outputs"] = self._structure()
         from paceline.sampling.params import SamplingParams
@@ -199,6 +193,9 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
             name: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
             for name, group in groups.items()
         }
+        for options in gathered.values():
+            if isinstance(options, ModelOptions):
+                options.follow_if_not_first()
         command(**gathered, **values)
 
     keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in flat]

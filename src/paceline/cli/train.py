@@ -1,5 +1,6 @@
 """`paceline train`: makes a DFlash2 draft for a model."""
 
+import json
 import sys
 import time
 from dataclasses import asdict, dataclass
@@ -68,7 +69,7 @@ def train(arguments: TrainArguments, as_json: AsJson = False) -> None:
     if record is None:  # another rank reports
         return
     if as_json:
-        write(record.model_dump_json() + "\n", sys.stdout)
+        write(json.dumps(record.model_dump()) + "\n", sys.stdout)
     say(f"The draft is in {arguments.out}. Give that folder as --draft.")
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from paceline.bench.labels import printable
+from paceline.text.printable import printable
 from paceline.training.run_record import RunRecord
 
 _FRONT_MATTER = "---\ntags:\n- dflash\n- speculative-decoding\n- paceline\n---"

@@ -34,7 +34,6 @@ class Conversations:
         self.prompter, self.recipe = prompter, recipe
         self.can_think = prompter.can_think()
         usable = self._fitting(prompts, context)
-        self.prompt_count = len(usable)
         self.user_share = _USER_SHARE * min(1, len(usable) / _AMPLE_PROMPTS)
         self.held_out_prompts = usable[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY]
         del usable[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY]

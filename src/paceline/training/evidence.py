@@ -14,12 +14,17 @@ from paceline.llm import LLM
 from paceline.loading.drafts import DFlashDraft
 from paceline.outputs import Completion
 from paceline.text.prompt_file import Prompt
+from paceline.text.prompt_room import check_room
 from paceline.training.prompting import Prompter, sampling
 from paceline.training.shifted_taps import with_shifted_taps
 from paceline.training.topics import Seed
 
 # Loads the model with these changes to `speculative_config`, and its draft or else this one.
 Load = Callable[[dict[str, Any], Path | None], LLM]
+
+NO_DRAFT = (
+    "There is no draft model to check. Name one with --draft, or make one with `paceline train`."
+)
 
 # At temperature 0 this method is a greedy chain, by default of the draft's whole block.
 _WHOLE_CHAIN = {"draft_sample_method": "probabilistic"}
@@ -58,13 +63,11 @@ def gather_evidence(
     chain = llm.engine.speculator
     drafter = chain.drafter if isinstance(chain, FixedChain) else None
     if not isinstance(drafter, DFlashDrafter | SmallModelDrafter):
-        raise OptionError(
-            "There is no draft model to check. Name one with --draft, or make one with "
-            "`paceline train`."
-        )
+        raise OptionError(NO_DRAFT)
     prompter, finite = Prompter(llm.tokenizer, raw), drafter.finite
     params = sampling(Random(0), 0.0, max_tokens)
     encoded = [prompter.encode(prompt.messages) for prompt in prompts]
+    check_room(encoded, llm.max_model_len)
     own_prompts = _own_prompts(llm, prompter)
     own = _totals(llm.generate(own_prompts, params))
     fixed = _totals([llm.generate(prompt, params)[0] for prompt in encoded])

@@ -18,8 +18,8 @@ class TrainingOptions(Checked):
 
     model: str
     out: Path
-    minutes: Annotated[float, Field(gt=0)] | None = None
-    steps: Annotated[int, Field(ge=1)] | None = None
+    minutes: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    steps: Annotated[int, Field(ge=1, le=10**9)] | None = None
     prompts: Path | None = None
     credit: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
     init: str | None = None

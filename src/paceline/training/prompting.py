@@ -6,7 +6,6 @@ from itertools import takewhile
 from random import Random
 from typing import Any, NamedTuple
 
-from paceline.bench.contender import FILTERS_OFF
 from paceline.sampling.params import SamplingParams
 from paceline.text.tokenizer import Tokenizer
 from paceline.training.topics import Seed
@@ -24,7 +23,10 @@ class Request(NamedTuple):
 
 def sampling(random: Random, temperature: float, most: int, least: int = 0) -> SamplingParams:
     return SamplingParams(
-        **FILTERS_OFF | {"min_p": _MIN_P},
+        top_p=1.0,  # these three are stated, since a model may have other defaults
+        top_k=0,
+        repetition_penalty=1.0,
+        min_p=_MIN_P,
         temperature=temperature,
         min_tokens=least,
         max_tokens=most,

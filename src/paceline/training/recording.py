@@ -1,5 +1,6 @@
 """An `LLM` that keeps the taps and the likeliest tokens of the rows that it computes."""
 
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from itertools import compress
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from paceline.backends.base import Ops
 from paceline.backends.batch import PAGE_SIZE, Batch, slot_of
 from paceline.engine.sequence import Sequence
-from paceline.engine.target import Logits, Step, Target
+from paceline.engine.target import Logits, Step, TapReader, Target
 from paceline.llm import LLM
 from paceline.models.decoder import Decoder
 from paceline.training.examples import Example
@@ -22,20 +23,23 @@ class RecordingTarget(Target):
     """Files each row's taps under its cache slot, so a prefix-cache hit finds them too."""
 
     def __init__(self, plain: Target, model: Decoder, tap_layers: Items[int], top: int) -> None:
-        self.backend, self.limits, self.caches = plain.backend, plain.limits, plain.caches
-        [cache] = self.caches
+        self.model, self.tap_layers, self.top = model, tap_layers, min(top, model.config.vocab_size)
+        [cache] = plain.caches
+        super().__init__(model, plain.backend, cache, plain.limits)
         slots, width = cache.room.pages * PAGE_SIZE, len(tap_layers) * model.config.hidden_size
-        top = min(top, model.config.vocab_size)
         # BF16, since a residual stream can pass FP16's range.
         self.taps = torch.empty((slots, width), dtype=torch.bfloat16, device=self.backend.device)
         # Of the last step only. A sequence gives up its pages in the step that finishes it.
         self.pages: dict[Sequence, Items[int]] = {}
         self.tops: dict[Sequence, Top] = {}
 
+    def _compile(self, logits_graph: Callable[[Ops], Tensor], reader: TapReader | None) -> None:
+        """With a graph of its own, since that one keeps the taps to itself."""
+
         def graph(ops: Ops) -> Items[Tensor]:
-            hidden, taps = model(ops, cache.layers, tap_layers)
-            logits = model.lm_head(ops, hidden)
-            return logits, *ops.top_k(logits, top), ops.concat(taps)
+            hidden, taps = self.model(ops, self.caches[0].layers, self.tap_layers)
+            logits = self.model.lm_head(ops, hidden)
+            return logits, *ops.top_k(logits, self.top), ops.concat(taps)
 
         self.program = self.backend.compile(graph, self.limits)
 

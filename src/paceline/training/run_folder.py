@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from paceline.checkpoint import layout
+from paceline.errors import CheckpointError
 from paceline.training.card import render_card
 from paceline.training.curve import render_curve
 from paceline.training.errors import TrainingError
@@ -55,7 +56,13 @@ class RunFolder:
         """None if nothing has been saved here."""
         if not self.path.exists() or not set(os.listdir(self.path)) - {_LOCK, _PARTIAL}:
             return None
-        stored = layout.read_json(self.path / RECORD)
+        try:
+            stored = layout.read_json(self.path / RECORD)
+        except CheckpointError as error:  # whose remedy is for a download
+            raise TrainingError(
+                f"{self.path / RECORD} cannot be read as JSON. If the folder holds a draft, give "
+                "it as --init with another --out."
+            ) from error
         if stored.get("format") != FORMAT:
             raise TrainingError(
                 f"{self.path} has files in it, and is not a training run. Choose a new or empty "

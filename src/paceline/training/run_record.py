@@ -4,6 +4,7 @@ Every release must read every version written before it, so add only fields that
 """
 
 import hashlib
+import math
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -62,6 +63,8 @@ def target_digest(checkpoint: Checkpoint) -> str:
     """Tells a model from its fine-tunes, wherever it is stored. It is part of the format."""
     digest = hashlib.sha256()
     for name in sorted(checkpoint.tensors):
-        values = checkpoint.tensor(name).flatten()[:_DIGEST_VALUES]
+        stored = checkpoint.tensors[name]
+        rows = slice(0, math.ceil(_DIGEST_VALUES / stored.shape[1])) if stored.format else None
+        values = stored.read(rows).to(stored.dtype).flatten()[:_DIGEST_VALUES]
         digest.update(values.float().numpy().astype("<f4").tobytes())
     return digest.hexdigest()

@@ -1,8 +1,11 @@
 """Settles where a run begins: from nothing, from another draft, or from its own last save."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from paceline.checkpoint.layout import is_dflash
 from paceline.checkpoint.source import Checkpoint
+from paceline.loading.known_pairs import BUILT_IN, built_in_folder
 from paceline.loading.loader import Loader
 from paceline.models.dflash_config import DFlashConfig
 from paceline.models.dflash_weights import dflash_weights
@@ -27,11 +30,11 @@ def find_start(
     record = folder.read_record()
     if record and folder.has_weights:
         _check_same_run(record, options, digest)
-        saved = _open_draft(str(folder.path), loader)
+        saved = _open_draft(folder.path, loader)
         return Start(record, saved.config, saved)
     record = RunRecord(target=options.model, target_digest=digest, init=options.init)
     if options.init is not None:
-        other = _open_draft(options.init, loader)
+        other = _open_draft(built_in_folder() if options.init == BUILT_IN else options.init, loader)
         return Start(record, as_second_generation(other.config, loader.config), other)
     in_use = prompter.encode([user_message("Hello")])
     mask = choose_mask_token(loader.tokenizer, loader.config.vocab_size, in_use)
@@ -53,6 +56,10 @@ def _check_same_run(record: RunRecord, options: TrainingOptions, digest: str) ->
 
 
 def _check_layout(config: dict[str, Any], name: str) -> None:
+    if not is_dflash(config):
+        raise TrainingError(
+            f"{name} is not a DFlash draft. Give --init a draft to adapt, or leave it out."
+        )
     if (layout := DFlashConfig.parse(config, name).layout) != "z-lab":
         raise TrainingError(
             f"{name} is in the {layout} layout, and --init can adapt only drafts in z-lab's. "
@@ -60,8 +67,8 @@ def _check_layout(config: dict[str, Any], name: str) -> None:
         )
 
 
-def _open_draft(name: str, loader: Loader) -> Checkpoint:
+def _open_draft(name: str | Path, loader: Loader) -> Checkpoint:
     checkpoint = Checkpoint.open(name, check_config=_check_layout)
-    _check_layout(checkpoint.config, name)
+    _check_layout(checkpoint.config, checkpoint.name)
     dflash_weights(checkpoint, loader.config)  # refuses a misfit, and missing or surplus tensors
     return checkpoint

@@ -144,7 +144,8 @@ class _Run:
         supply.top_up(min(_FIRST_LEAD_STEPS, lead), self._count)
         if options.share_done(record) < _EARLY:  # the first weights are fitted to this data
             supply.top_up(lead, self._count)
-        borrowed = Borrowed(weights.model.embedding, weights.matrices[HEAD].read().to(device))
+        tables = weights.model.embedding, weights.matrices[HEAD].read()
+        borrowed = Borrowed(*(table.to(device) for table in tables))
         learner = Learner(
             config,
             self.start.weights,
