@@ -12,6 +12,7 @@ from unittest import mock
 from paceline import LLM, Completion, SamplingParams, machine
 from paceline.engine.planner import odds
 from paceline.loading import drafts
+from paceline.loading.draft_heads import HeadPlan
 from paceline.text.prompt_file import read_prompts
 
 
@@ -24,7 +25,7 @@ def main(model: str, draft: str, quantization: str, file: str, count: str, token
     variants = {"plain": (whole.without_draft(), 1)}
     variants |= {f"chain of {n}": (load(num_speculative_tokens=n), 1) for n in (1, 3)}
     if "DFlash" in whole.description.draft:
-        with mock.patch.object(drafts, "_compact_head", return_value=None):
+        with mock.patch.object(drafts, "borrowed_head", lambda target, _: HeadPlan(target)):
             variants["planner, full head"] = load(lookup=False), 1
     variants["planner, compact head"] = load(lookup=False), 1
     variants["+ trees"] = load(lookup=False), odds.BRANCHES

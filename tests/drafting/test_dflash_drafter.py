@@ -1,4 +1,6 @@
+import gc
 import shutil
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -97,3 +99,15 @@ def test_scores_that_are_not_finite_are_reported_once(
     assert replies[0].stats.drafted == 0
     [warning] = [message for message in caplog.messages if "not finite" in message]
     assert str(damaged) in warning
+
+
+def test_a_dropped_llm_frees_its_draft_without_the_collector(tiny_target, drafts):
+    llm = load(tiny_target, drafts["dflash2"], {"num_speculative_tokens": 2})
+    llm.generate(PROMPT, greedy(8))
+    drafter = weakref.ref(llm.engine.speculator.drafter)
+    gc.disable()
+    try:
+        del llm
+        assert drafter() is None
+    finally:
+        gc.enable()

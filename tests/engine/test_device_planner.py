@@ -21,7 +21,7 @@ DEPTH = 7
 
 def sequence(prompt=(0,), speculate=True):
     sampler = Sampler(SamplingParams(temperature=0), prompt, ())
-    return Sequence(prompt, sampler, None, 10**6, 0.0, speculate=speculate)
+    return Sequence(prompt, sampler, None, 10**6, speculate=speculate)
 
 
 class Device:

@@ -192,3 +192,12 @@ def test_a_request_that_fails_in_any_round_reports_its_own_error(plain):
         simulation = Simulation(driven_by(plain, FixedChain(), target=rows), wrong, row_cost=0.1)
         with pytest.raises(PacelineError, match="not finite"):
             run(simulation, 100, [[0]])
+
+
+@pytest.mark.parametrize(("tokens", "reads"), [(4, False), (60, True)])
+def test_a_draft_reads_a_long_prompt_only_for_a_reply_that_can_repay_it(plain, tokens, reads):
+    draft, read = FunctionDrafter(lambda node: {0: 0.0}), []
+    draft.rows_needed = lambda node: 1 if node.parent else len(node.subject.tokens)
+    draft.read_prompt = read.append
+    run(Simulation(plain, draft), tokens, random_prompts(200))
+    assert bool(read) == reads

@@ -36,7 +36,7 @@ class Place(NamedTuple):
     state: int = 0  # its slot among the states of recurrent layers
 
     def table(self, sliding: bool) -> Sequence[int]:
-        return self.window_pages or self.pages if sliding else self.pages
+        return self.window_pages if sliding and self.window_pages else self.pages
 
 
 @dataclass(slots=True)
@@ -114,7 +114,7 @@ class Batch:
             fields[self.OFFSET] += rows  # the row's index within its span
             fields[self.STATE] += [span.place.state] * len(rows)
             for sliding, slot, table in self._KINDS:
-                if not sliding or span.place.window_pages:
+                if not sliding or span.place.window_pages:  # or else both kinds share these
                     pages = span.place.table(sliding)
                     slots = [slot_of(pages, span.stored + row) for row in rows]
                     starts = [len(tables)] * len(rows)  # where in `tables` its pages start

@@ -44,7 +44,7 @@ class FiniteCheck:
         self.draft, self.failures = draft, 0
 
     def passes(self, scores: np.ndarray) -> bool:
-        if np.isfinite(scores).all():
+        if np.count_nonzero(np.isfinite(scores)) == scores.size:  # quicker than `all`
             return True
         self.report()
         return False

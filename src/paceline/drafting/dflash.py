@@ -1,7 +1,6 @@
 """Drafts with DFlash: one pass scores a whole block, and every later question is a look-up."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -41,12 +40,13 @@ class DFlashDrafter:
         self.blocks: dict[Subject, _Block] = {}
         # `Ops.predecessors` takes the anchor's row to guess nothing. Where it does guess, the
         # selector's last step follows the program.
-        self.late_selector = model.candidate_selector if model.config.sample_from_anchor else None
+        late_selector = model.candidate_selector if model.config.sample_from_anchor else None
+        self.late_selector = late_selector
 
-        def graph(ops: Ops) -> Sequence[Tensor]:
+        def graph(ops: Ops) -> Sequence[Tensor]:  # `self` in it would keep the weights alive
             hidden = model(ops, embedding, cache.layers)
-            if self.late_selector:
-                gate = self.late_selector.hidden_projection(ops, hidden)
+            if late_selector:
+                gate = late_selector.hidden_projection(ops, hidden)
                 return *model.candidates(ops, hidden, head), gate
             return model.lattice(ops, hidden, head)
 
@@ -58,15 +58,15 @@ class DFlashDrafter:
 
     def rows_needed(self, node: Node) -> int | None:
         if node.parent is None:
-            return len(self._block_tokens(node.subject))
-        return None if self._row(node) is None else 0
+            return self._block_rows(node.subject)
+        return None if self._predecessor(node) is None else 0
 
     def guess(self, nodes: Sequence[Node]) -> list[Guesses | None]:
         subjects = [node.subject for node in nodes if node.parent is None]
         at_a_time = self.limits.rows // (self.depth + 1)
         for first in range(0, len(subjects), at_a_time):
             self._run(subjects[first : first + at_a_time])
-        return [None if (row := self._row(node)) is None else Guesses(row) for node in nodes]
+        return [self._after(node) for node in nodes]
 
     def read_prompt(self, subject: Subject) -> None:
         pass  # the target's own steps have written the context
@@ -74,14 +74,15 @@ class DFlashDrafter:
     def forget(self, subject: Subject) -> None:
         self.blocks.pop(subject, None)
 
-    def _block_tokens(self, subject: Subject) -> list[int]:
-        config = self.model.config
-        rows = config.first_guessing_row + min(self.depth, subject.room)
-        return [subject.tokens[-1], *[config.mask_token_id] * (rows - 1)]
-
     def span(self, subject: Subject) -> Span:
-        span = Span.block(subject.place, len(subject.tokens) - 1, self._block_tokens(subject))
-        return replace(span, outputs=range(self.model.config.first_guessing_row, len(span.tokens)))
+        config, rows = self.model.config, self._block_rows(subject)
+        tokens = [subject.tokens[-1]] + [config.mask_token_id] * (rows - 1)
+        span = Span.block(subject.place, len(subject.tokens) - 1, tokens)
+        span.outputs = range(config.first_guessing_row, rows)
+        return span
+
+    def _block_rows(self, subject: Subject) -> int:
+        return self.model.config.first_guessing_row + min(self.depth, subject.room)
 
     def _lattice(self, batch: Batch) -> Sequence[Tensor]:
         if not self.late_selector:
@@ -106,15 +107,18 @@ class DFlashDrafter:
             if self.finite.passes(scores[rows]):
                 self.blocks[subject] = _Block(candidates[rows], scores[rows])
 
-    def _row(self, node: Node) -> Scores | None:
-        """The lattice's scores after this node, if it is on the lattice."""
+    def _predecessor(self, node: Node) -> int | None:
+        """Which of its depth's lines of scores follows the node, if it is on the lattice."""
         block = self.blocks.get(node.subject)
         if block is None or node.depth >= len(block.candidates):
             return None
-        predecessor = 0
-        if node.depth and block.scores.shape[1] > 1:
-            earlier = block.candidates[node.depth - 1].tolist()
-            if node.token not in earlier:
-                return None
-            predecessor = earlier.index(node.token)
-        return Scores(block.candidates[node.depth], block.scores[node.depth, predecessor])
+        if not node.depth or block.scores.shape[1] == 1:
+            return 0
+        earlier: list[int] = block.candidates[node.depth - 1].tolist()
+        return earlier.index(node.token) if node.token in earlier else None
+
+    def _after(self, node: Node) -> Guesses | None:
+        if (predecessor := self._predecessor(node)) is None:
+            return None
+        candidates, scores = self.blocks[node.subject]
+        return Guesses(Scores(candidates[node.depth], scores[node.depth, predecessor]))

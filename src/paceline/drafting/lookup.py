@@ -1,6 +1,7 @@
 """Guesses that the text goes on as it did the last time it ran this way."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,23 +16,42 @@ _OCCURRENCES = 8  # the most recent ones vote
 LONGEST_MATCH = 32
 
 
-class _Index:
-    """For each short run of tokens, the positions of the tokens that followed it."""
+class _Runs:
+    """Where the runs of tokens of one length end, each linked to the last one like it."""
 
-    def __init__(self) -> None:
-        self.followers: defaultdict[int, list[int]] = defaultdict(list)
-        self.size = 0
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.latest: dict[int, int] = {}  # by a run's hash
+        self.earlier = array("i", [0] * length)  # by where a run ends; 0 if it is the first
 
     def extend(self, tokens: list[int]) -> None:
-        for length in _KEY_LENGTHS:
-            for end in range(max(self.size, length), len(tokens)):
-                self.followers[hash(tuple(tokens[end - length : end]))].append(end)
-        self.size = len(tokens)
+        for end in range(len(self.earlier), len(tokens)):
+            key = hash(tuple(tokens[end - self.length : end]))
+            self.earlier.append(self.latest.get(key, 0))
+            self.latest[key] = end
+
+    def followers(self, recent: list[int]) -> list[int]:
+        """The positions of the tokens that followed this run, latest first."""
+        found: list[int] = []
+        end = self.latest.get(hash(tuple(recent[-self.length :])))
+        while end and len(found) < _OCCURRENCES:
+            found.append(end)
+            end = self.earlier[end]
+        return found
+
+
+class _Index:
+    def __init__(self) -> None:
+        self.runs = [_Runs(length) for length in _KEY_LENGTHS]
+
+    def extend(self, tokens: list[int]) -> None:
+        for runs in self.runs:
+            runs.extend(tokens)
 
     def find(self, recent: list[int]) -> list[int]:
-        for length in _KEY_LENGTHS:
-            if found := self.followers.get(hash(tuple(recent[-length:]))):
-                return found[-_OCCURRENCES:]
+        for runs in self.runs:
+            if found := runs.followers(recent):
+                return found
         return []
 
 
@@ -59,7 +79,7 @@ class LookupDrafter:
         recent = node.recent_tokens(LONGEST_MATCH)
         votes: dict[int, int] = {}
         matches: dict[int, int] = {}
-        for follower in reversed(index.find(recent)):
+        for follower in index.find(recent):
             match, limit = 1, min(len(recent), follower)
             while match < limit and tokens[follower - 1 - match] == recent[-1 - match]:
                 match += 1

@@ -6,7 +6,7 @@ from typing import Self
 
 from paceline.backends.batch import MAX_TREE_NODES
 from paceline.drafting.tree import Node
-from paceline.engine.planner.odds import Features, Logistic, Weight, is_drafts_own, sequence_bias
+from paceline.engine.planner.odds import Bias, Features, Logistic, is_drafts_own
 from paceline.engine.sequence import Sequence
 
 _MOST_CERTAIN = 0.99  # of a node's children together
@@ -18,7 +18,7 @@ class Record:
     """What the planner has learned of one sequence."""
 
     def __init__(self, reaches: Items[float]) -> None:
-        self.draft_bias, self.lookup_bias = sequence_bias(), sequence_bias()
+        self.draft_bias, self.lookup_bias = Bias(), Bias()
         self.reaches = list(reaches)  # of the draft's best, second best, ... node, on average
         self.idle_rounds = 0
         self.length = 0  # its tokens when this round began
@@ -35,7 +35,7 @@ class Candidate(Node):
         self.odds = self.reach = 1.0  # if its parent is right; and with no such condition
         self.features: Features = ()
         self.children: list[Candidate] | None = None
-        self.judge: tuple[Logistic, Weight] | None = None  # what gave the children their odds
+        self.judge: tuple[Logistic, Bias] | None = None  # what gave the children their odds
         self.drafted = False  # whether the draft was asked what follows
 
     @property
@@ -47,9 +47,11 @@ class Candidate(Node):
     def can_branch(self) -> bool:
         return self.children is None and self.depth < min(self.sequence.room, MAX_TREE_NODES - 1)
 
-    def branch(self, guesses: Mapping[int, Features], model: Logistic, bias: Weight) -> None:
+    def branch(self, guesses: Mapping[int, Features], model: Logistic, bias: Bias) -> None:
         """Gives the node these children, in place of any that it had."""
         self.judge, self.children = (model, bias), []
+        if not guesses:
+            return
         odds = [model.odds(features, bias) for features in guesses.values()]
         share = self.reach * min(1.0, _MOST_CERTAIN / (sum(odds) or 1.0))
         for (token, features), own in zip(guesses.items(), odds, strict=True):

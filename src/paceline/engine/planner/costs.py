@@ -15,9 +15,6 @@ _PRIOR_SLOPE, _SLOPE_SPREAD = 0.03, 0.12  # of a one-row pass, for each further 
 _PRIOR_KEY_COSTS, _KEY_SPREADS = (0.1, 0.02), (0.1, 0.04)  # for 1,000 keys: read, and for each row
 _NOISE, _SCALE_DRIFT, _REVERSION = 0.06, 0.015, 0.001
 _OUTLIER = 2.5  # standard deviations
-_TRIED, _STALE = 2, 96  # timings of one size; timings of others since
-_DOUBT = 1.25  # how far the estimate of a plain pass may rise above its last timing
-_PLAIN_INTERVALS = (24, 384)  # passes; at first, and at most
 _FAMILIAR, _FILTER_INTERVAL = 6, 0.04  # timings of one size; seconds
 
 
@@ -31,12 +28,9 @@ class CostModel:
         distances = np.abs(np.log(starts)[:, None] - np.log(starts))
         self.prior_spread[3:, 3:] = _SLOPE_SPREAD**2 * np.exp(-distances / 1.5)
         self.state, self.spread = self.prior.copy(), self.prior_spread.copy()
-        self.most_rows_seen = 0
-        self.times_seen = [0] * (most_rows + 1)
-        self.timings, self.last_seen = 0, [0] * (most_rows + 1)
+        self.timings = self.last_guesses = 0
+        self.times_filtered = [0] * (most_rows + 1)
         self.last_surprise = self.unfiltered = 0.0
-        self.plain_seconds: dict[int, float] = {}  # the last such pass, by number of sequences
-        self.since_plain, self.plain_interval = 0, _PLAIN_INTERVALS[0]
         self._tabulate()
 
     def seconds(self, rows: int, sequences: int, context: float) -> float:
@@ -45,36 +39,19 @@ class CostModel:
         base = self.by_rows[rows] if rows <= most else self.by_rows[most] * rows / most
         return base + (sequences * self.each_sequence + rows * self.each_row) * context
 
-    def is_untried(self, rows: int) -> bool:
-        if rows >= len(self.times_seen):
-            return False
-        return self.times_seen[rows] < _TRIED or self.timings - self.last_seen[rows] > _STALE
-
-    def needs_plain_pass(self, sequences: int, context: float) -> bool:
-        """Only a pass with no guesses tells a slow machine from costly rows."""
-        timed = self.plain_seconds.get(sequences)
-        if timed is None or self.since_plain >= self.plain_interval:
-            return True
-        return self.seconds(sequences, sequences, context) > _DOUBT * timed
-
     def observe(self, rows: int, sequences: int, context: float, seconds: float) -> None:
         if seconds <= 0 or rows >= len(self.basis):
             return
-        self.last_seen[rows] = self.timings = self.timings + 1
-        after_guesses = rows == sequences and self.since_plain > 0
-        self.since_plain += 1
-        if rows == sequences:
-            if self.since_plain > self.plain_interval:
-                self.plain_interval = min(4 * self.plain_interval, _PLAIN_INTERVALS[1])
-            self.plain_seconds[sequences], self.since_plain = seconds, 0
+        self.timings += 1
+        first_plain, self.last_guesses = rows == sequences and self.last_guesses, rows - sequences
         # Filtering costs a few percent of a small model's pass, so only the news is filtered.
         self.unfiltered += seconds
         expected = self.seconds(rows, sequences, context)
-        familiar = self.times_seen[rows] >= _FAMILIAR and abs(seconds / expected - 1) < 0.25
-        if familiar and self.unfiltered < _FILTER_INTERVAL and not after_guesses:
+        familiar = self.times_filtered[rows] >= _FAMILIAR and abs(seconds / expected - 1) < 0.25
+        if familiar and self.unfiltered < _FILTER_INTERVAL and not first_plain:
             return
         self.unfiltered = 0.0
-        self.times_seen[rows] += 1
+        self.times_filtered[rows] += 1
         self._filter(rows, sequences, context, seconds)
         self._tabulate()
 
@@ -91,10 +68,9 @@ class CostModel:
         slope /= shape
         slope[0] = 1
         surprise = math.log(seconds / shape) - self.state[0]
-        if not self.most_rows_seen:
+        if self.timings == 1:
             self.state[0], self.spread[0, 0] = surprise, _NOISE**2
             surprise = 0.0
-        self.most_rows_seen = max(self.most_rows_seen, rows)
 
         # One slow timing is a hiccup, and counts for little. A second, or a fast one, means that
         # something changed: the machine's speed or the cost of rows, so both are doubted.

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 
 from paceline.drafting.base import Drafter, Guesses
+from paceline.drafting.tree import Node
 from paceline.engine.planner.candidates import Candidate, Market
 from paceline.engine.planner.costs import CostModel
-from paceline.engine.planner.odds import is_drafts_own
 from paceline.engine.sequence import Sequence
 
 _HOPEFUL_REACHES = (0.7, 0.45, 0.3, 0.2, 0.14, 0.1, 0.08, 0.06)  # of a good draft's best nodes
@@ -15,8 +15,9 @@ _HOPEFUL_REACHES = (0.7, 0.45, 0.3, 0.2, 0.14, 0.1, 0.08, 0.06)  # of a good dra
 _OPTIMISM = 1.35
 _FIRST_PASSES = 3  # are made just to be timed: the very first may be far slower than the rest
 _PROBE_SHARE = 0.008  # of the time, spent on a draft that does not seem to pay
-_CATCH_UP_ROUNDS = 48  # over which catching up is expected to repay itself
+_CATCH_UP_ROUNDS = 48  # over which catching up must repay itself, if the reply has room
 _USEFUL_DRAFT = 0.3  # the odds of its best guess, above which it reads a prompt early
+_READ_FOR_EACH_TOKEN = 16  # rows; a small model reads about so many in the time that it saves
 # How fast running means move: a sequence's, all sequences', and a paused sequence's towards those.
 _OWN_STEP, _USUAL_STEP, _IDLE_STEP = 0.12, 0.03, 0.03
 
@@ -33,7 +34,9 @@ class DraftPacer:
         self.probe: tuple[Candidate, float] | None = None  # this round's, if it may be refunded
 
     def read_prompt(self, sequence: Sequence) -> None:
-        if self.usual_reaches[0] > _USEFUL_DRAFT:
+        """Only if the reply may be long enough to repay it. If not, `ask` weighs catching up."""
+        rows = self.draft.rows_needed(Node.root(sequence)) or 0
+        if self.usual_reaches[0] > _USEFUL_DRAFT and rows <= _READ_FOR_EACH_TOKEN * sequence.room:
             self.draft.read_prompt(sequence)
 
     def ask(
@@ -69,7 +72,7 @@ class DraftPacer:
         """`nodes` are all that were grown, likeliest first."""
         reaches: dict[Sequence, list[float]] = {root.sequence: [] for root in roots}
         for node in nodes:
-            if is_drafts_own(node.features):
+            if node.source == "draft":
                 reaches[node.sequence].append(node.reach)
         for root in roots:
             record = root.record
@@ -94,7 +97,7 @@ class DraftPacer:
         self.savings += _PROBE_SHARE * seconds
         if self.probe:
             (root, price), self.probe = self.probe, None
-            own = [child for child in root.children or () if is_drafts_own(child.features)]
+            own = [child for child in root.children or () if child.source == "draft"]
             if own and own[0].token in root.sequence.tokens[root.record.length :][:1]:
                 self.savings += price
 
@@ -113,7 +116,8 @@ class DraftPacer:
         }
         nodes, gain = _gain(hopes, reaches, market)
         seconds, catch_up = self._round_seconds({root: needs[root] for root in nodes}, context)
-        if gain > market.rate * (seconds + catch_up / _CATCH_UP_ROUNDS):
+        rounds = min(_CATCH_UP_ROUNDS, max([root.sequence.room for root in needs]))
+        if gain > market.rate * (seconds + catch_up / rounds):
             self.savings = min(self.savings, 2 * seconds)
         else:
             nodes = []

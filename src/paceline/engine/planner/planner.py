@@ -8,6 +8,7 @@ A draft's pass is made only when the nodes that it can be expected to add outwei
 import time
 from collections.abc import Callable
 from collections.abc import Sequence as Items
+from operator import attrgetter
 from typing import NamedTuple
 
 from paceline.backends.batch import MAX_TREE_NODES
@@ -17,6 +18,7 @@ from paceline.engine.planner.candidates import Candidate, Market, Record
 from paceline.engine.planner.costs import CostModel
 from paceline.engine.planner.odds import Features, Odds, draft_features, lookup_features
 from paceline.engine.planner.pacing import DraftPacer
+from paceline.engine.planner.trials import Trials
 from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import Proposal
 
@@ -26,6 +28,7 @@ _RATE_STEP = 0.08  # how fast the achieved rate is followed, by round
 _PLANNING_SHARE, _MOST_ALLOWANCE = 0.005, 2
 _FIRST_ALLOWANCE = 0.01  # seconds
 _LONGEST_REST = 16  # plain steps
+_REACH = attrgetter("reach")
 
 
 class _Round(NamedTuple):
@@ -54,7 +57,7 @@ class Planner:
         self.lookup, self.step_rows, self.coupled, self.clock = lookup, step_rows, coupled, clock
         self.pacer = DraftPacer(draft, step_rows, clock) if draft else None
         self.drafters = [drafter for drafter in (draft, lookup) if drafter]
-        self.costs = CostModel(step_rows)
+        self.costs, self.trials = CostModel(step_rows), Trials()
         self.odds = Odds()
         self.records: dict[Sequence, Record] = {}
         # Running means: tokens for each sequence in a round, and its time in plain steps.
@@ -100,10 +103,11 @@ class Planner:
         roots, rows, prompt_rows, context, plain_seconds = self.round
         tokens = sum(self._score_guesses(root) for root in roots)
         if not prompt_rows:  # such rows skip the head, and see other keys
-            if self.costs.most_rows_seen:
+            if self.costs.timings:
                 self.recent_tokens += _RATE_STEP * (tokens / len(roots) - self.recent_tokens)
                 self.recent_time += _RATE_STEP * (elapsed / plain_seconds - self.recent_time)
             self.costs.observe(rows, len(roots), context, step_seconds)
+            self.trials.note(rows, len(roots), step_seconds)
         # The pacer answers for a round that drafted. And one hiccup must not cause a long rest.
         rest = 0 if any(root.drafted for root in roots) else _LONGEST_REST * plain_seconds
         self.allowance = max(self.allowance - (self.clock() - now), -_PLANNING_SHARE * rest)
@@ -126,10 +130,10 @@ class Planner:
 
     def _market(self, sequences: int, prompt_rows: int, context: float) -> Market:
         base = sequences + prompt_rows
-        # Go at most twice as wide as has been timed.
-        most = min(self.step_rows, 2 * self.costs.most_rows_seen + 2) - base
+        plain = self.costs.seconds(sequences, sequences, context)
+        most = min(self.step_rows, self.trials.most_rows) - base
         most = min(most, self.tree_rows - sequences)
-        if not prompt_rows and self.costs.needs_plain_pass(sequences, context):
+        if not prompt_rows and self.trials.needs_plain_step(sequences, plain):
             most = 0
 
         def seconds(guesses: int) -> float:
@@ -137,7 +141,7 @@ class Planner:
 
         speed_up = max(1.0, self.recent_tokens / self.recent_time)
         # A right guess saves a share of a later step, but none of the time that prompts take.
-        rate = speed_up * sequences / self.costs.seconds(sequences, sequences, context)
+        rate = speed_up * sequences / plain
         return Market(seconds, most, rate, timed=not prompt_rows)
 
     def _grow(
@@ -159,11 +163,11 @@ class Planner:
                     if not node.is_forced:
                         self._add_draft(node, guesses, features[node])
             nodes += [child for node in frontier for child in node.children or ()]
-            nodes.sort(key=lambda node: -node.reach)
-            count, profit = market.best([node.reach for node in nodes])
+            nodes.sort(key=_REACH, reverse=True)
+            count, profit = market.best(list(map(_REACH, nodes)))
             frontier = chosen = nodes[:count]
         rows = len(roots) + len(chosen)
-        if len(chosen) < market.most and market.timed and self.costs.is_untried(rows + 1):
+        if len(chosen) < market.most and market.timed and self.trials.is_untried(rows + 1):
             chosen = nodes[: len(chosen) + 1]  # the next row may be cheaper than is thought
         if self.pacer:
             self.pacer.end_round(roots, nodes)
