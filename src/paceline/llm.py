@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 from paceline.engine.sequence import Sequence
 from paceline.errors import RequestError
 from paceline.loading.draft_choice import DraftChoice
-from paceline.loading.leader import open_loader
+from paceline.loading.opening import open_loader
 from paceline.loading.options import Options
 from paceline.outputs import Chunk, Completion
 from paceline.requests import Conversation, Prompt, Requests, is_token_type, listed

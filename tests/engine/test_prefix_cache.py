@@ -55,6 +55,13 @@ def test_requests_that_share_pages_give_their_own_answers(llm):
     assert_idle(twin)
 
 
+def test_a_request_that_waits_for_pages_is_not_looked_up_at_every_step(llm, monkeypatch):
+    small = driven_by(llm, llm.engine.speculator, pages=8)
+    attempts = spy(monkeypatch, small.engine.pool, "admit")
+    small.generate([PROMPT, OTHER], greedy(40))
+    assert len(attempts) == 1 + 3  # beside the first's prompt, after it, and once it has left
+
+
 def test_the_least_recently_used_prefix_is_given_up_from_its_end(llm):
     small = driven_by(llm, llm.engine.speculator, pages=10)
     third = random_prompts(40, seed=1)[0]

@@ -6,14 +6,16 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from paceline import SamplingParams
 from paceline.server import delivery
+from paceline.server.runner import Job, Runner
 from support.engines import load
-from support.replies import alone, assert_idle, random_prompts
+from support.replies import alone, assert_idle, greedy, random_prompts
 from support.scripted import driven_by
 from support.servers import MODEL, RAW_COMPLETIONS, events_of, wait_until
 
@@ -148,6 +150,24 @@ def test_the_first_token_is_sent_at_once_and_a_silent_stream_is_kept_alive(held,
         gate.open()
         events = events_of("\n".join([first, *lines, ""]))
     assert [event["choices"][0]["text"] for event in events] == ["A", "A" * 8]
+
+
+@pytest.mark.parametrize(("streams", "steps_apart"), [(1, 2), (16, 4), (32, 8)])
+def test_the_more_streams_the_fewer_events_each_gets(plain, streams, steps_apart):
+    runner, counters, sizes = Runner(plain.engine, 0), plain.engine.counters, []
+    jobs = [
+        Job([plain.requests.sequence([1], greedy(17, logit_bias={65: 100}))], True, 0.0)
+        for _ in range(streams)
+    ]
+    runner._loop = SimpleNamespace(  # a step takes 1/32 of a second
+        time=lambda: counters.steps / 32,
+        call_soon_threadsafe=lambda _, outbox: sizes.append(len(outbox[jobs[0]][0].token_ids)),
+    )
+    for job in jobs:
+        runner.submit(job)
+    while not jobs[0].sequences[0].finished:
+        runner._take_turn()
+    assert sizes == [1] + [steps_apart] * (16 // steps_apart)
 
 
 @pytest.mark.parametrize("part", ["sampler", "pass"])

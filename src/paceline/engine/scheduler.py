@@ -27,6 +27,9 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that any may leave
         self.running: list[Sequence] = []  # oldest first
         self.suspects: set[Sequence] = set()  # while there are any, sequences run one at a time
+        # Trying it again would hash its prompt at every step, so that waits until pages are freed
+        # or a prompt that it may share has been read.
+        self._refused: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -50,6 +53,8 @@ class Scheduler:
             count = self.pool.prepare(reading, stop) - reading.computed
             chunks.append((reading, count))
             rows -= count
+        if chunks:
+            self._refused = None
         return Schedule(decoding, chunks)
 
     def remove(self, sequence: Sequence) -> None:
@@ -77,6 +82,7 @@ class Scheduler:
         self.running.remove(sequence)
         self.pool.release(sequence)
         self.speculator.forget(sequence)
+        self._refused = None
 
     def _reach(self, sequence: Sequence) -> int:
         return len(sequence.tokens) + self.speculator.lookahead
@@ -94,7 +100,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= (1 if self.suspects else self.most_running):
             return None
         sequence = next(iter(self.waiting))
-        if not self.pool.admit(sequence, self._reach(sequence)):
+        if sequence is self._refused or not self.pool.admit(sequence, self._reach(sequence)):
+            self._refused = sequence
             return None
         if not sequence.generated:
             sequence.cached_tokens = sequence.computed

@@ -23,7 +23,6 @@ from paceline.server.schemas import (
     CompletionFields,
     ConversationFields,
     DetokenizeFields,
-    Fields,
     TokenizeFields,
 )
 from paceline.server.settings import Settings
@@ -43,7 +42,7 @@ class Endpoints:
     async def chat_completions(self, request: Request) -> Response:
         def prepare(given: dict[str, Any]) -> Reply:
             fields = ChatFields.check(given)
-            model = self._served(fields)
+            model = self._served(fields.model)
             return ChatReply(chat_order(self._llm, fields), model, self._llm.tokenizer)
 
         return await self._generate(request, prepare)
@@ -51,7 +50,7 @@ class Endpoints:
     async def completions(self, request: Request) -> Response:
         def prepare(given: dict[str, Any]) -> Reply:
             fields = CompletionFields.check(given)
-            model = self._served(fields)
+            model = self._served(fields.model)
             return TextReply(completion_order(self._llm, fields), model, self._llm.tokenizer)
 
         return await self._generate(request, prepare)
@@ -60,10 +59,12 @@ class Endpoints:
         def answer(given: dict[str, Any]) -> Response:
             llm = self._llm
             if "messages" in given:
-                self._served(conversation := ConversationFields.check(given))
+                conversation = ConversationFields.check(given)
+                self._served(conversation.model)
                 tokens = encode_conversation(llm, conversation)
             else:
-                self._served(text := TokenizeFields.check(given))
+                text = TokenizeFields.check(given)
+                self._served(text.model)
                 tokens = llm.requests.encode(text.prompt)
             return JSONResponse(
                 {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens}
@@ -73,7 +74,8 @@ class Endpoints:
 
     async def detokenize(self, request: Request) -> Response:
         def answer(given: dict[str, Any]) -> Response:
-            self._served(fields := DetokenizeFields.check(given))
+            fields = DetokenizeFields.check(given)
+            self._served(fields.model)
             size = self._llm.requests.vocab_size
             if (largest := max(fields.tokens, default=0)) >= size:
                 message = f"tokens has {largest}, but this model's are 0 to {size - 1}."
@@ -82,20 +84,21 @@ class Endpoints:
 
         return await self._on_worker(request, answer)
 
-    async def models(self) -> Response:
+    async def models(self, request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [self._card(name) for name in self._names]})
 
-    async def model(self, name: str) -> Response:
-        return JSONResponse(self._card(self._served(Fields(model=name))))
+    async def model(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        return JSONResponse(self._card(self._served(name)))
 
-    async def health(self) -> Response:
+    async def health(self, request: Request) -> Response:
         if not self._llm.loader.healthy:
             raise ApiError(503, "A tensor-parallel rank has stopped. Restart the server.")
         if not self._runner.healthy:
             raise ApiError(503, "The engine keeps failing. See the server's log, and restart it.")
         return JSONResponse({"status": "ok"})
 
-    async def metrics(self) -> Response:
+    async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _generate(
@@ -115,8 +118,8 @@ class Endpoints:
         with self._runner.preparing():
             return await asyncio.get_running_loop().run_in_executor(self._workers, run)
 
-    def _served(self, fields: Fields) -> str:
-        name = fields.model or self._names[0]
+    def _served(self, name: str | None) -> str:
+        name = name or self._names[0]
         if name not in self._names:
             raise ApiError(
                 404,

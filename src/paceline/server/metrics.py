@@ -73,50 +73,39 @@ class _EngineCollector(Collector):
         self._engine, self._model = engine, model
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._gauges()
-        yield from self._totals()
-        yield from self._by_position()
-
-    def _gauges(self) -> Iterator[Metric]:
-        scheduler, pool = self._engine.scheduler, self._engine.pool
-        for name, text, value in (
+        scheduler, pool, totals = self._engine.scheduler, self._engine.pool, self._engine.counters
+        drafted, accepted = totals.drafted_per_position.copy(), totals.accepted_per_position.copy()
+        gauges = [
             ("num_requests_running", "Replies that share the steps.", len(scheduler.running)),
             ("num_requests_waiting", "Replies in the queue.", len(scheduler.waiting)),
             ("kv_cache_usage_perc", "Share of pages in use.", 1 - pool.available / pool.size),
-        ):
-            family = GaugeMetricFamily(_PREFIX + name, text, labels=["model_name"])
-            family.add_metric([self._model], value)
-            yield family
-
-    def _totals(self) -> Iterator[Metric]:
-        totals = self._engine.counters
-        for name, text, value in (
+        ]
+        counters = [
             ("prompt_tokens", "Tokens of prompts, cached or not.", totals.prompt_tokens),
             ("generation_tokens", "Tokens of replies.", totals.generated_tokens),
             ("prefix_cache_queries", "Tokens looked for in the cache.", totals.prompt_tokens),
             ("prefix_cache_hits", "Tokens found in the cache.", totals.cached_tokens),
             ("num_preemptions", "Times that a reply gave up its pages.", totals.preemptions),
             ("spec_decode_num_drafts", "Rounds: one for each reply in each step.", totals.rounds),
-            ("spec_decode_num_draft_tokens", "Guesses drafted.", totals.drafted),
-            ("spec_decode_num_verified_tokens", "Guesses that the model checked.", totals.drafted),
-            ("spec_decode_num_accepted_tokens", "Guesses that stood.", totals.accepted),
-        ):
-            family = CounterMetricFamily(_PREFIX + name, text, labels=["model_name"])
-            family.add_metric([self._model], value)
-            yield family
+            ("spec_decode_num_draft_tokens", "Guesses drafted.", drafted.total()),
+            ("spec_decode_num_verified_tokens", "Guesses that the model checked.", drafted.total()),
+            ("spec_decode_num_accepted_tokens", "Guesses that stood.", accepted.total()),
+        ]
+        for kind, values in (GaugeMetricFamily, gauges), (CounterMetricFamily, counters):
+            for name, text, value in values:
+                family = kind(_PREFIX + name, text, labels=["model_name"])
+                family.add_metric([self._model], value)
+                yield family
+        positions = range(max(len(drafted), 1))
+        yield self._by_position("verified", [drafted[position] for position in positions])
+        yield self._by_position("accepted", [accepted[position] for position in positions])
 
-    def _by_position(self) -> Iterator[Metric]:
-        totals = self._engine.counters
-        positions = range(max(totals.drafted_per_position.copy(), default=0) + 1)
-        for kind, counts in (
-            ("verified", totals.drafted_per_position),
-            ("accepted", totals.accepted_per_position),
-        ):
-            family = CounterMetricFamily(
-                f"{_PREFIX}spec_decode_num_{kind}_tokens_per_pos",
-                f"Guesses {kind}, by depth from zero.",
-                labels=["model_name", "position"],
-            )
-            for position in positions:
-                family.add_metric([self._model, str(position)], counts[position])
-            yield family
+    def _by_position(self, kind: str, counts: list[int]) -> Metric:
+        family = CounterMetricFamily(
+            f"{_PREFIX}spec_decode_num_{kind}_tokens_per_pos",
+            f"Guesses {kind}, by depth from zero.",
+            labels=["model_name", "position"],
+        )
+        for position, count in enumerate(counts):
+            family.add_metric([self._model, str(position)], count)
+        return family
