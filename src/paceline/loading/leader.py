@@ -10,7 +10,6 @@ from paceline.loading.draft_choice import DraftChoice
 from paceline.loading.follower import summary
 from paceline.loading.loader import Loader
 from paceline.loading.memory import Capacity
-from paceline.loading.opening import open_loader as open_loader
 from paceline.loading.options import Options
 from paceline.outputs import Description
 from paceline.parallel.errors import RankError

@@ -1,9 +1,7 @@
 """Opens a model and its draft, and takes each engine from a memory plan to its assembly."""
 
 import logging
-import sys
 from collections.abc import Callable
-from types import ModuleType
 
 from rich.console import Console
 from rich.progress import Progress
@@ -14,7 +12,6 @@ from paceline.backends.selection import create_backend
 from paceline.checkpoint.source import Checkpoint
 from paceline.engine.engine import Engine
 from paceline.errors import OptionError
-from paceline.loading import assembly
 from paceline.loading.advice import does_not_fit
 from paceline.loading.assembly import assemble
 from paceline.loading.draft_choice import DraftChoice, choose_draft
@@ -120,12 +117,3 @@ class Loader:
         """Asked of the whole model, for all ranks together. Each needs working memory."""
         spare = self.rank.size * (self._available_memory() - 2 * WORKING_BYTES)
         return Needs(self.parts(choice)).least - WORKING_BYTES <= spare
-
-
-class _Forwarding(ModuleType):
-    """Until the tests patch `assembly.Planner` itself."""
-
-    Planner = property(lambda _: assembly.Planner, lambda _, to: setattr(assembly, "Planner", to))
-
-
-sys.modules[__name__].__class__ = _Forwarding

@@ -7,13 +7,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
-from paceline.checkpoint.layout import is_dflash
 from paceline.errors import DraftError
 from paceline.models.config import DecoderConfig, LayerConfig, reading_config
 from paceline.models.dflash_layouts import Layout, draft_fields
 from paceline.models.settings import Count, Index, Positive, refuse_unless
-
-__all__ = ["DFlashConfig", "is_dflash"]
 
 
 def _keeps_order(multiplier: float) -> float:

@@ -32,7 +32,7 @@ class CudaBackend:
     """Runs models on one NVIDIA GPU."""
 
     name = "cuda"
-    step_rows = 2048
+    step_rows = 1024  # enough to fill any card; the graphs' memory grows with it
     cache_dtype = torch.float16
 
     def __init__(self, device: torch.device, card: Card | None = None) -> None:

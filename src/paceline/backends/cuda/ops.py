@@ -197,6 +197,6 @@ class CudaOps:
             scaled, scales = x.new_empty(x.shape, dtype=torch.float16), x.new_empty(len(x))
             rows.scale_into_fp16(*self._over(x), x, scaled, scales)
             return scaled, scales
-        if not x.is_meta:
-            x = self.concat([x])
+        if not self.deferred.is_pending(x):
+            x = self.concat([x])  # a copy, in the operand's type
         return self.real(x, weight.operand_dtype), None

@@ -21,6 +21,7 @@ FLOATS = {"BF16": torch.bfloat16, "FP16": torch.float16, "FP32": torch.float32}
 KINDS = (*FLOATS, "q8_0", "q4_0", "NVFP4", "FP8", "block FP8")
 TARGET_RESULTS = (
     *(f"the {kind} matmul" for kind in KINDS),
+    "a narrow matmul with a residual",
     "attention",
     "gated sliding attention",
     "the causal convolution",
@@ -62,6 +63,7 @@ class Probe:
         self.norm, self.head_norm = Norm(random(WIDTH), 1e-6), Norm(random(HEAD_DIM), 1e-6)
         self.frequencies, self.taps = random(HEAD_DIM // 2), random(2, WIDTH)
         self.matrices = [load(*random_weight(k, random(64, WIDTH) / WIDTH**0.5)) for k in KINDS]
+        self.narrow = load(*random_weight("BF16", random(64, HEAD_DIM) / HEAD_DIM**0.5))
         self.cache, self.wide_cache = cache(HEAD_DIM), cache(WIDE_HEAD_DIM)
         self.kernel = random(WIDTH, 4)
         self.rule = DeltaRule(1, random(VALUE_HEADS) - 2, random(VALUE_HEADS))
@@ -94,7 +96,8 @@ class Probe:
         ops.record([x], self.record)
         mixed = ops.causal_conv(x, self.kernel, self.history)
         recalled = ops.delta_rule(mixed, x[:, : 2 * VALUE_HEADS], self.rule, self.memory)
-        products = (ops.linear(x, matrix) for matrix in self.matrices)
+        products = [ops.linear(x, matrix) for matrix in self.matrices]
+        products.append(ops.linear(x[:, :HEAD_DIM], self.narrow, residual=x[:, -64:]))
         return [*products, attended, gated, mixed, ops.rms_norm(recalled, self.head_norm, recalled)]
 
     def draft(self, ops: Ops) -> Sequence[Tensor]:
@@ -114,11 +117,12 @@ def round_is_right(backend: RoundBackend) -> bool:
     table = torch.randn(VOCABULARY, WIDTH, generator=torch.Generator().manual_seed(0), device="cpu")
     table[:, :VOCABULARY] += 20  # so that every guess is a row of the table
     on_device = table.to(backend.device)
+    on_host = table.pin_memory() if on_device.is_cuda else table  # as a tight card's embedding is
 
-    def logits(ops: Ops) -> Tensor:
-        return ops.output_rows(ops.embed(on_device))
+    def logits(ops: Ops, embedding: Tensor = on_host) -> Tensor:
+        return ops.output_rows(ops.embed(embedding))
 
-    draft = LatticeDraft(lambda ops: ops.top_k(logits(ops), CANDIDATES)[::-1], None)
+    draft = LatticeDraft(lambda ops: ops.top_k(logits(ops, on_device), CANDIDATES)[::-1], None)
     place, block = Place(PAGES), [0, 1, 2]
     guessing = Guessing(Batch([Span.block(place, 0, block)]), [-1, 0, 0, 0], [0, 0, 1, 0], True)
     tree = Batch([Span.tree(place, 0, [0] * 4, [-1, 0, 0, 2])])

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import TypeAlias
 
 import torch
@@ -47,8 +48,14 @@ class Launching:
 
     def compile_kernels(self, work: Work) -> None:
         """Compiles those that Triton has not cached, on every core."""
-        with ThreadPoolExecutor(machine.available_cores()) as pool, triton.AsyncCompileMode(pool):
-            work(Launcher(self.card, compile_only=True))
+
+        def compile_on(pool: Executor) -> None:
+            with triton.AsyncCompileMode(pool):
+                work(Launcher(self.card, compile_only=True))
+
+        # After Ctrl-C or an error, Triton would leave that mode on, and compile nothing more.
+        with ThreadPoolExecutor(machine.available_cores()) as pool:
+            copy_context().run(compile_on, pool)
 
 
 class Replaying(Launching):

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import textwrap
 from pathlib import Path
 
 import torch
@@ -19,10 +20,11 @@ from paceline.errors import PacelineError
 logger = logging.getLogger("paceline")
 
 TOLERANCE = 0.02  # of a result's norm; rounding operands to BF16 costs about 0.003
+_WAYS_OUT = "another version of PyTorch and Triton, or use backend='reference' or device='cpu'"
 
 
 class KernelError(PacelineError):
-    """The GPU kernels give wrong results on this card."""
+    """The GPU kernels do not run on this card, or give wrong results."""
 
 
 def check_once(backend: RoundBackend, card: Card) -> None:
@@ -30,16 +32,17 @@ def check_once(backend: RoundBackend, card: Card) -> None:
     if record.exists():
         return
     logger.info("Checking the GPU kernels on %s. This is done once.", card.name)
+    where = f"On {backend.device} ({card.name}, with Triton {triton.__version__})"
     try:
         faults = find_faults(backend, card)
-    except triton.TritonError as error:
-        faults = [f"a kernel does not compile ({str(error).strip()[-200:]})"]
-    if faults:
+    except Exception as error:  # Triton, its C compiler and the driver share no narrower type
+        cause = textwrap.shorten(getattr(error, "error_message", None) or str(error), 200)
         raise KernelError(
-            f"On {backend.device} ({card.name}, with Triton {triton.__version__}), "
-            f"{'; '.join(faults)}. Try another version of PyTorch and Triton, or use "
-            "backend='reference' or device='cpu'."
-        )
+            f"{where}, the kernels do not start ({cause}). Triton needs a C compiler, Python's "
+            f"headers and some free memory on the card. If it has them, try {_WAYS_OUT}."
+        ) from error
+    if faults:
+        raise KernelError(f"{where}, {'; '.join(faults)}. Try {_WAYS_OUT}.")
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(f"{card.name}\n")

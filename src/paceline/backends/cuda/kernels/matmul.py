@@ -172,6 +172,12 @@ def _share_splits(
 
 
 @triton.jit
+def _add_after(total: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """With `+`, Triton starts the sum from the addend wherever one tile holds all the inputs."""
+    return tl.fma(total, 1.0, addend)
+
+
+@triton.jit
 def _adjust(
     total: tl.tensor,
     rows: tl.tensor,
@@ -186,7 +192,7 @@ def _adjust(
     if row_scales is not None:
         total *= tl.load(row_scales + rows, is_live, 0)[:, None]
     if bias is not None:
-        total += tl.load(bias + columns)[None, :]
+        total = _add_after(total, tl.load(bias + columns)[None, :])
     return total
 
 
@@ -262,7 +268,8 @@ def _multiply(
         columns = tl.program_id(1) * (tile_outputs // 2) + tl.arange(0, tile_outputs // 2)
     wanted = is_live[:, None] & (columns < width)[None, :]
     if residual is not None:
-        total += tl.load(residual + rows[:, None] * residual_stride + columns[None, :], wanted, 0)
+        places = residual + rows[:, None] * residual_stride + columns[None, :]
+        total = _add_after(total, tl.load(places, wanted, 0))
     if overflows:
         total = total.to(tl.float16)
     tl.store(out + rows[:, None] * width + columns[None, :], total, wanted)
