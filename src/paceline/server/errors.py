@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from paceline.errors import PacelineError, RequestError
+from paceline.text.printable import printable
 
 _LONGEST_MESSAGE = 2000  # characters; a message may quote the request
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -67,7 +68,7 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
 
 def _printable(text: str) -> str:
     """Clients print it. A template or a grammar may quote escape codes, or half a character."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_LONGEST_MESSAGE])
+    return printable(text[:_LONGEST_MESSAGE])
 
 
 def _refused_field(cause: BaseException | None) -> str | None:
