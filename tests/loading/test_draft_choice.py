@@ -75,7 +75,7 @@ def test_auto_warns_why_the_known_draft_is_unusable(
     elif fault == "config.json":
         (folder / "config.json").write_text("{")
     else:
-        monkeypatch.setattr(machine, "available_memory", lambda: 2 * WORKING_BYTES)
+        monkeypatch.setattr(machine, "available_memory", lambda: WORKING_BYTES + 1_100_000)
     assert load(known, "auto").description.draft == "lookup"
     assert caplog.records[-1].levelname == "WARNING"
     assert fault in caplog.messages[-1]
@@ -83,9 +83,17 @@ def test_auto_warns_why_the_known_draft_is_unusable(
 
 def test_auto_leaves_room_for_the_models_own_cache(known, in_hub, tiny_draft, monkeypatch):
     in_hub(DRAFT, tiny_draft)
-    monkeypatch.setattr(machine, "available_memory", lambda: 2 * WORKING_BYTES + 1_500_000)
+    monkeypatch.setattr(machine, "available_memory", lambda: WORKING_BYTES + 1_500_000)
     assert DRAFT in load(known, "auto", max_model_len=64).description.draft
-    assert load(known, "auto", max_model_len=4096).description.draft == "lookup"
+    assert load(known, "auto", max_model_len=None).description.draft == "lookup"
+
+
+def test_auto_fetches_no_draft_that_has_no_room(known, monkeypatch, caplog):
+    monkeypatch.setattr(machine, "available_memory", lambda: WORKING_BYTES + 500_000)
+    assert (
+        load(known, "auto", quantization="q8_0", max_model_len=None).description.draft == "lookup"
+    )
+    assert "beside the model. Free some memory" in caplog.messages[0]
 
 
 @pytest.mark.parametrize("config", [{"method": "dflash"}, {"num_speculative_tokens": 3}])

@@ -68,17 +68,30 @@ def _automatic(setting: Setting, fits: Callable[[DraftChoice], bool]) -> DraftCh
             raise DraftError(f"No draft is known for {target.name}. Name one with `draft`.")
         logger.info("Draft: %s. No draft model is known for %s.", alone.describe(), target.name)
         return alone
-    lookup = " + lookup" if config.lookup and not config.fixed else ""
+    required = config.method or config.fixed  # the memory plan then says what would fit
+    notice = f"Draft: {name}{' + lookup' if config.lookup and not config.fixed else ''}."
     try:
         at_hand = name == BUILT_IN or Checkpoint.is_local(name, config.revision)
-        download = "" if at_hand else f". Downloading {name}"
-        logger.info("Draft: %s%s%s.", name, lookup, download)
+        if not at_hand:
+            if not (required or fits(alone)):
+                raise _no_room(setting)
+            logger.info("%s Downloading %s.", notice, name)
         choice = _with_lookup(_open(name, setting), setting)
-        if not fits(choice):
-            raise DraftError(f"{name} does not fit in memory beside the model. Quantize the model.")
+        if not (required or fits(choice)):
+            raise _no_room(setting)
     except PacelineError as error:
-        if config.method or config.fixed:
+        if required:
             raise
         logger.warning("Draft: %s, since %s is unusable. %s", alone.describe(), name, error)
         return alone
+    if at_hand:
+        logger.info("%s", notice)
     return choice
+
+
+def _no_room(setting: Setting) -> DraftError:
+    is_quantized = any(source.format for source in setting.target.matrices.values())
+    remedy = "Free some memory" if is_quantized else "Quantize the model"
+    return DraftError(
+        f"It does not fit in memory beside the model. {remedy}, or lower max_model_len."
+    )

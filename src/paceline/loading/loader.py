@@ -48,7 +48,7 @@ class Loader:
         self.backend = create_backend(options.backend, options.device, self.threads)
         self._exchange: Exchange | None = None
         setting = Setting(self.weights, self.tokenizer, self.backend, options.speculative_config)
-        self.choice = choose_draft(draft_name, setting, self._fits_with_ease)
+        self.choice = choose_draft(draft_name, setting, self._fits)
 
     @property
     def config(self) -> DecoderConfig:
@@ -113,7 +113,7 @@ class Loader:
         available = self.backend.available_memory()
         return self.rank.share_of(available) if self.backend.device.type == "cpu" else available
 
-    def _fits_with_ease(self, choice: DraftChoice) -> bool:
-        """Asked of the whole model, for all ranks together. Each needs working memory."""
-        spare = self.rank.size * (self._available_memory() - 2 * WORKING_BYTES)
-        return Needs(self.parts(choice)).least - WORKING_BYTES <= spare
+    def _fits(self, choice: DraftChoice) -> bool:
+        """With a useful context. It is asked of the whole model, for all ranks together."""
+        available = self.rank.size * (self._available_memory() - WORKING_BYTES) + WORKING_BYTES
+        return Needs(self.parts(choice)).useful <= available

@@ -20,7 +20,7 @@ WORKING_BYTES = 256 << 20  # activations, and packing
 _CACHE_SHARE, _TIGHT_CACHE_SHARE, _AMPLE_CONTEXT = 0.6, 0.8, 32_768
 # Of the cache, for what each sequence needs whatever its length: a window's pages, and states.
 _SEQUENCE_SHARE = 0.4
-SHORTEST_CONTEXT = 256
+SHORTEST_CONTEXT, _USEFUL_CONTEXT = 256, 4096
 _SAVED_STATES = 2  # beyond one for each sequence
 _SAVED_WINDOWS = 2
 _ROLLBACK_ROWS, _FEWEST_ROLLBACK_ROWS = 8, 16  # for each sequence, and in all
@@ -120,6 +120,14 @@ class Needs:
     @property
     def least(self) -> int:
         return self.least_weights_and_work + self.least_cache
+
+    @property
+    def useful(self) -> int:
+        """The same with a context of some use, unless the options set the cache."""
+        if self.options.kv_cache_memory_bytes or self.options.max_model_len:
+            return self.least
+        cache = self.caches.least_size(min(self.wanted, _USEFUL_CONTEXT))
+        return self.least_weights_and_work + cache
 
     def listing(self, embedding_on_device: bool, **others: int) -> str:
         moved = 0 if embedding_on_device else self.movable
