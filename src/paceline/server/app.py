@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from starlette.applications import Starlette
+from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse
-from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
@@ -28,21 +27,20 @@ def create_app(llm: LLM, runner: Runner, settings: Settings, loopback: bool) -> 
     metrics = Metrics(llm.engine, settings.model_names[0])
     endpoints = Endpoints(llm, runner, metrics, settings)
 
-    routes = [
-        Route("/v1/chat/completions", endpoints.chat_completions, methods=["POST"]),
-        Route("/v1/completions", endpoints.completions, methods=["POST"]),
-        Route("/v1/models", endpoints.models),
-        Route("/v1/models/", endpoints.models),  # or it would ask for a model with no name
-        Route("/v1/models/{name:path}", endpoints.model),
-        Route("/tokenize", endpoints.tokenize, methods=["POST"]),
-        Route("/detokenize", endpoints.detokenize, methods=["POST"]),
-        Route("/health", endpoints.health),
-        Route("/metrics", endpoints.metrics),
-        Route("/", _page),
-        Mount("/static", StaticFiles(directory=_STATIC)),
-    ]
-    errors = PacelineError, HTTPException, ClientDisconnect, Exception
-    api = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, error_response))
+    api = FastAPI(openapi_url=None)  # its documentation pages load scripts from other hosts
+    api.post("/v1/chat/completions")(endpoints.chat_completions)
+    api.post("/v1/completions")(endpoints.completions)
+    api.get("/v1/models")(endpoints.models)
+    api.get("/v1/models/")(endpoints.models)  # or it would ask for a model with no name
+    api.get("/v1/models/{name:path}")(endpoints.model)
+    api.post("/tokenize")(endpoints.tokenize)
+    api.post("/detokenize")(endpoints.detokenize)
+    api.api_route("/health", methods=["GET", "HEAD"])(endpoints.health)
+    api.get("/metrics")(endpoints.metrics)
+    api.api_route("/", methods=["GET", "HEAD"])(_page)
+    api.mount("/static", StaticFiles(directory=_STATIC))
+    for kind in (PacelineError, HTTPException, ClientDisconnect, Exception):
+        api.add_exception_handler(kind, error_response)
 
     app: ASGIApp = Guards(logging_failures(api), settings, loopback)
     if settings.allowed_origins:  # outside the guards: a browser's preflight carries no key
@@ -52,5 +50,5 @@ def create_app(llm: LLM, runner: Runner, settings: Settings, loopback: bool) -> 
     return metrics.counting_responses(app)
 
 
-async def _page(request: Request) -> FileResponse:
+async def _page() -> FileResponse:
     return FileResponse(_STATIC / "index.html")
