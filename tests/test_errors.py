@@ -18,6 +18,7 @@ class Example(BaseModel):
     stop: str | list[str] = ""
     ids: list[int] = []
     inner: Inner | None = None
+    names: tuple[str, ...] = ()
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ class Example(BaseModel):
         ({"mode": "c"}, "mode is 'c', but should be 'a' or 'b'"),
         ({"stop": 3}, "stop is 3, but should be a valid string or be a valid list"),
         ({"ids": [1, "2"]}, "ids[1] is '2', but should be a valid integer"),
+        ({"names": "a"}, "names is 'a', but should be a list"),
         ({"inner": {}}, "inner.size is missing, and is required"),
         ({"inner": 1}, "inner is 1, but should be a dictionary"),
         ({"haet": 1}, "haet is not a known setting: remove it or correct its spelling"),

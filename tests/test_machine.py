@@ -1,4 +1,5 @@
 import os
+import resource
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,6 +68,18 @@ def test_cached_files_count_as_available_memory(system):
     stat = f"anon {GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}"
     root = system("0::/", {"memory.max": 4 * GIB, "memory.current": 4 * GIB, "memory.stat": stat})
     assert machine.available_memory(root) == 3 * GIB
+
+
+@pytest.mark.parametrize(("limited", "gibibytes"), [("RLIMIT_AS", 2), ("RLIMIT_DATA", 4)])
+def test_memory_follows_a_ulimit(system, monkeypatch, limited, gibibytes):
+    def limits(kind):
+        soft = 5 * GIB if kind == getattr(resource, limited) else resource.RLIM_INFINITY
+        return soft, resource.RLIM_INFINITY
+
+    monkeypatch.setattr(resource, "getrlimit", limits)
+    used = SimpleNamespace(vms=3 * GIB, data=GIB)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda self: used)
+    assert machine.available_memory(system("0::/", {})) == gibibytes * GIB
 
 
 def test_this_machine_reads_sensibly():

@@ -75,5 +75,7 @@ def _requirement(detail: ErrorDetails) -> str:
     """Turn "Input should be a valid integer" into "be a valid integer"."""
     if detail["type"] == "model_type":  # pydantic would name one of our classes
         return "be a dictionary"
+    if detail["type"] == "tuple_type":  # a list will do, and JSON has nothing else
+        return "be a list"
     _, should, requirement = detail["msg"].partition(" should ")
     return requirement if should else f"be valid ({detail['msg']})"

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,7 +38,7 @@ def available_memory(root: Path = Path("/")) -> int:
         match _words(group / "memory.max", group / "memory.current") or version_1:
             case [limit, used] if limit.isdigit():
                 available = min(available, int(limit) - int(used) + _file_cache_bytes(group))
-    return max(available, 0)
+    return max(min([available, *_room_under_ulimits()]), 0)
 
 
 def cpu_name(root: Path = Path("/")) -> str:
@@ -52,6 +53,15 @@ def cache_folder() -> Path:
     """Return where packed weights and compiled kernels are kept. It may not exist yet."""
     chosen = os.environ.get("PACELINE_CACHE")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("paceline")
+
+
+def _room_under_ulimits() -> Iterator[int]:
+    """`ulimit -v` and `-d`, which batch systems set, count memory that is only reserved too."""
+    if sys.platform == "linux":  # macOS does not enforce them
+        used = psutil.Process().memory_info()
+        for kind, size in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield limit - size
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -30,6 +30,11 @@ def test_generate_prints_what_the_library_replies(paceline, tiny_target, llm):
     assert result.err.splitlines()[-1].startswith("12 tokens (length limit), ")
 
 
+def test_one_token_has_no_speed(paceline, tiny_target):
+    result = paceline("generate", tiny_target, "Hi", *TWELVE_TOKENS, "--max-tokens", 1)
+    assert result.err.splitlines()[-1] == "1 token (length limit)"
+
+
 def test_raw_standard_input_is_the_whole_prompt(paceline, tiny_target):
     text = "café\n".encode()
     result = paceline("generate", tiny_target, "-", "--raw", "--json", *TWELVE_TOKENS, stdin=text)

@@ -49,6 +49,7 @@ def test_help_does_not_import_pytorch(command):
         (["Hi", "--temperature", "-1"], "temperature is -1.0"),
         (["Hi", "--raw", "--system", "x"], "--system needs the chat template"),
         (["Hi", "--speculative-config", "{model: 1}"], "not valid JSON"),
+        (["Hi", "--json-schema", "person.json"], "$(cat FILE)"),
         (["Hi", "--speculative-config", "[]"], "should be a JSON object"),
         (["Hi", "--logit-bias", '{"cat": 1}'], "keys should be token ids"),
         (

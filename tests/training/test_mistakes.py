@@ -3,8 +3,10 @@
 import hashlib
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from paceline.checkpoint.source import Checkpoint
 from paceline.training.run_record import RunRecord, target_digest
@@ -39,6 +41,21 @@ def test_a_file_name_that_is_not_utf_8_is_printed(command, monkeypatch):
     monkeypatch.setattr("paceline.training.trainer.train", lambda *_: record)
     result = command("train", "model", "--out", "run", "--json")
     assert json.loads(result.out)["prompt_files"] == record.prompt_files
+
+
+@pytest.mark.parametrize(("available", "warned"), [(10**6, True), (10**12, False)])
+def test_a_lack_of_memory_is_foretold_and_explained(
+    command, tiny_target, tmp_path, monkeypatch, available, warned
+):
+    def run_out(supply):
+        raise torch.OutOfMemoryError
+
+    machine = SimpleNamespace(available_memory=lambda: available, available_cores=lambda: 1)
+    monkeypatch.setattr("paceline.training.trainer.machine", machine)
+    monkeypatch.setattr("paceline.training.supply.Supply.held_out", run_out)
+    result = command("train", tiny_target, "--out", tmp_path, "--backend", "reference")
+    assert ("the system may kill it" in result.err) == warned
+    assert (result.status, "ran out of the GPU's memory" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize("draft", ["none", "lookup"])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from paceline.cli.options import AsJson, ModelOptions, PromptFile
-from paceline.cli.terminal import say, write
+from paceline.cli.terminal import write
 from paceline.errors import OptionError
 
 if TYPE_CHECKING:
@@ -48,7 +48,6 @@ def check(
         return LLM(**arguments)
 
     chosen = (read_prompts(prompts) if prompts else builtin_prompts())[:limit]
-    say(f"Measuring acceptance and speed on {len(chosen)} prompt{'s' * (len(chosen) > 1)}.")
     diagnosis = diagnose(load, chosen, max_tokens, raw)
     write((json.dumps(asdict(diagnosis)) if as_json else _in_words(diagnosis)) + "\n", sys.stdout)
     if not diagnosis.helps:

@@ -212,7 +212,7 @@ def _json_object(option: str, text: str | None) -> dict[str, Any] | None:
     except (ValueError, RecursionError) as error:
         raise OptionError(
             f"{option} is {text!r}, which is not valid JSON ({error}). Put double quotes around "
-            "the keys, and single quotes around the whole object."
+            'the keys, and single quotes around the whole object. For a file, give "$(cat FILE)".'
         ) from error
     if not isinstance(value, dict):
         raise OptionError(f"{option} is {text!r}, but should be a JSON object, in braces.")

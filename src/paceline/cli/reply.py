@@ -39,7 +39,9 @@ def show_reply(chunks: "Iterable[Chunk]", as_json: bool) -> str:
 def _figures(completion: "Completion") -> str:
     count, stats = len(completion.token_ids), completion.stats
     limit = " (length limit)" if completion.finish_reason == "length" else ""
+    if count == 1:  # the figures are of the tokens after the first
+        return f"1 token{limit}"
     return (
-        f"{count} token{'' if count == 1 else 's'}{limit}, {stats.tokens_per_second:.1f} tokens/s, "
+        f"{count} tokens{limit}, {stats.tokens_per_second:.1f} tokens/s, "
         f"acceptance length {stats.acceptance_length:.2f}"
     )

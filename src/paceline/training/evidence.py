@@ -1,5 +1,6 @@
 """Measures what `paceline check` needs to judge a draft. Every answer is greedy."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from paceline.text.prompt_room import check_room
 from paceline.training.prompting import Prompter, sampling
 from paceline.training.shifted_taps import with_shifted_taps
 from paceline.training.topics import Seed
+
+logger = logging.getLogger("paceline")
 
 # Loads the model with these changes to `speculative_config`, and its draft or else this one.
 Load = Callable[[dict[str, Any], Path | None], LLM]
@@ -68,17 +71,21 @@ def gather_evidence(
     params = sampling(Random(0), 0.0, max_tokens)
     encoded = [prompter.encode(prompt.messages) for prompt in prompts]
     check_room(encoded, llm.max_model_len)
+    logger.info("Measuring acceptance on %d prompts that the model writes.", _OWN_PROMPTS)
     own_prompts = _own_prompts(llm, prompter)
     own = _totals(llm.generate(own_prompts, params))
+    logger.info("Measuring acceptance on the prompts given.")
     fixed = _totals([llm.generate(prompt, params)[0] for prompt in encoded])
 
     variants = _variants(llm)
     del llm, chain, drafter  # so that two copies of the model need not fit
     other_taps = []
     for taps, folder in variants:
+        logger.info("Trying the taps %s instead.", taps)
         totals = _totals(load(_WHOLE_CHAIN, folder).generate(own_prompts, params))
         other_taps.append(OtherTaps(taps, totals.tokens / totals.rounds))
 
+    logger.info("Timing it against plain decoding.")
     llm = load({"lookup": False}, None)
     engines = llm, llm.without_draft()
     # The first pair only warms up. Taking turns spreads the machine's moods over both.

@@ -21,6 +21,7 @@ from paceline.training.draft_weights import exported_weights
 from paceline.training.examples import Example
 from paceline.training.learner import Learner
 from paceline.training.loss import Borrowed
+from paceline.training.memory import explaining_full_gpu, warn_if_short
 from paceline.training.options import TrainingOptions
 from paceline.training.prompting import Prompter
 from paceline.training.ranks import Ranks
@@ -57,7 +58,7 @@ def train(
     """Starts or resumes the run in `options.out`. Only the leading rank reports and returns it."""
     ranks, folder = Ranks.from_environment(), RunFolder(options.out.expanduser())
     prompts = read_prompts(options.prompts) if options.prompts else []
-    with folder.claimed() if ranks.leads else nullcontext():
+    with folder.claimed() if ranks.leads else nullcontext(), explaining_full_gpu():
         llm = _load_target(options, ranks, (recipe or Recipe()).context_tokens)
         device, prompter = llm.loader.backend.device, Prompter(llm.tokenizer, options.raw)
         with ranks.joined(device), torch_threads(llm.description.threads):
@@ -139,6 +140,8 @@ class _Run:
                 device,
                 str(dtype).removeprefix("torch."),
             )
+            if device.type == "cpu":
+                warn_if_short(config, recipe, self.ranks.share_of(machine.available_memory()))
         held_out = supply.held_out() if self.ranks.leads else []
         lead = min(recipe.lead_steps, options.steps or recipe.lead_steps)
         supply.top_up(min(_FIRST_LEAD_STEPS, lead), self._count)
