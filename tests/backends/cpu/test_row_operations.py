@@ -68,7 +68,8 @@ def test_unzip_deals_runs_of_columns(backend):
 @pytest.mark.parametrize("width", WIDTHS)
 def test_swiglu(backend, width):
     gate = torch.cat([hard_rows(width), torch.linspace(-100, 100, 4 * width).view(4, width)])
-    check(backend, lambda ops, *x: ops.swiglu(*x), gate, noise(10, width), rtol=2e-6, atol=1e-25)
+    # At -87, one rounding of the exponent is worth 5e-6 of the result.
+    check(backend, lambda ops, *x: ops.swiglu(*x), gate, noise(10, width), rtol=6e-6, atol=1e-25)
 
 
 @pytest.mark.parametrize("cap", [None, 0.5, 20.0])

@@ -55,11 +55,11 @@ def lines_with(pattern, assembly):
 def test_tiles_multiply_with_the_intended_instruction_at_full_width(processor, codes):
     form, _ = TARGETS[processor]
     layout = Layout(form, codes)
-    assembly = listing(processor, matmul.tile, layout=layout, rows=form.tile_rows)
+    assembly = listing(processor, matmul.tile, layout=layout, rows=layout.tile_rows)
     products = lines_with(PRODUCTS[form][layout.inputs], assembly)
     # Each of FP8's two sums starts with a plain multiplication.
     steps = BLOCK - 2 if codes == "fp8" else BLOCK // layout.group
-    assert len(products) >= form.tile_rows * (form.panel // form.lanes) * steps
+    assert len(products) >= layout.tile_rows * (form.panel // form.lanes) * steps
     if codes == "nvfp4":
         assert len(lines_with(r"(?:vpshufb|tbl)", assembly)) >= 2 * steps
     if form == AVX512:
@@ -77,7 +77,7 @@ def test_small_floats_unpack_with_no_runtime_library(processor, codes):
 def test_attention_and_encoding_compile_with_no_runtime_library(processor):
     form, _ = TARGETS[processor]
     kernels = [
-        (attention.write_cache, {"heads": 2, "head_dim": 24, "half": 4}),
+        (attention.write_cache, {"head_dim": 24, "half": 4}),
         (attention.softmax, {}),
         (attention.score_tile, {"head_dim": 24, "rows": form.tile_rows}),
         (attention.mix_tile, {"head_dim": 24, "rows": form.tile_rows}),

@@ -14,12 +14,15 @@ from paceline.backends.cpu.compiler import Compiler
 from paceline.backends.cpu.disk_cache import DiskCache
 from paceline.backends.cpu.isa import Isa, host_isas
 from paceline.backends.cpu.layouts import Layout
-from paceline.backends.cpu.memory import aligned_bytes
+from paceline.backends.cpu.memory import Arena, aligned_bytes
 from paceline.backends.cpu.packing import PackedMatrix, load_packed
 from paceline.backends.cpu.program import CpuProgram
 from paceline.backends.cpu.recorder import Recorder
+from paceline.backends.cpu.script import Script
 from paceline.backends.cpu.team import Argument, Call, Stage, Tape, Team
 from paceline.checkpoint.matrix import MatrixSource
+
+_CACHE_WAY = 1 << 16  # bytes
 
 
 class CpuBackend:
@@ -31,6 +34,7 @@ class CpuBackend:
     def __init__(self, threads: int, isa: Isa | None = None) -> None:
         self.isa = isa or host_isas()[0]
         self.disk_cache = DiskCache(machine.cache_folder())
+        self.arena = Arena()
         self.compiler = Compiler(self.isa, self.disk_cache)
         self.team = Team(threads, self.compiler)
         self.slot_mover = self.compiler.driver("move_slots")
@@ -43,12 +47,15 @@ class CpuBackend:
 
     def load_matrix(self, source: MatrixSource) -> PackedMatrix:
         layout = Layout.choose(self.isa, source)
-        return load_packed(source, layout, self.disk_cache, self.team.threads)
+        return load_packed(source, layout, self.disk_cache, self.arena, self.team.threads)
 
     def new_cache(self, pages: int, layers: int, heads: int, head_dim: int) -> Tensor:
         shape = (pages, layers, heads, 2, PAGE_SIZE, head_dim)
-        memory = aligned_bytes(math.prod(shape) * self.cache_dtype.itemsize)
-        return torch.from_numpy(memory).view(self.cache_dtype).view(shape)
+        size = math.prod(shape[1:]) * self.cache_dtype.itemsize
+        # Else a head's keys in every page would compete for the same few sets of the L2 cache.
+        stride = size if size % _CACHE_WAY else size + 4096
+        memory = torch.from_numpy(aligned_bytes(pages * stride)).view(pages, stride)
+        return memory[:, :size].view(self.cache_dtype).view(shape)
 
     def move_slots(self, cache: Tensor, sources: Sequence[int], targets: Sequence[int]) -> None:
         pairs = [slot for pair in zip(sources, targets, strict=True) for slot in pair]
@@ -64,7 +71,7 @@ class CpuBackend:
         self.team.replay(Tape([stage], self.team.threads))
 
     def compile(self, graph: Graph, limits: Limits) -> Program:
-        recorder = Recorder(self.compiler, limits, self.team.threads)
-        results = [(result, recorder.activations.count_of(result)) for result in graph(recorder)]
-        recorded = recorder.stages, recorder.pauses
-        return CpuProgram(self.team, *recorded, recorder.batch, results, recorder.addressed)
+        script = Script(self.compiler, limits, self.team.threads)
+        results = [(x, script.activations.count_of(x)) for x in graph(Recorder(script))]
+        recorded = script.stages, script.pauses
+        return CpuProgram(self.team, *recorded, script.batch, results, script.addressed)

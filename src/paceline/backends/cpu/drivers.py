@@ -39,11 +39,13 @@ def matmul_panel(
 ) -> None:
     """`last` is the thread's own word, where it notes the weights of its last panel."""
     rows = pointer(job.rows, np.int64)[0]
+    if not rows:
+        return
     if weights != last[0] + job.blocks * job.block_bytes:  # other cores hold the inputs
         for line in range(0, min(rows * job.row_bytes, _INPUT_PREFETCH_BYTES), 64):
-            prefetch(job.x + line)
+            prefetch(job.x + line, False)
     last[0] = weights
-    passes = (rows + job.tile_rows - 1) // job.tile_rows
+    passes = (max(rows - job.most_rows, 0) - 1 + 2 * job.tile_rows) // job.tile_rows
     # With several passes over this panel, each fetches its share of the next, so that memory
     # stays busy throughout.
     ahead = weights + (_PREFETCH_BYTES if passes == 1 else job.blocks * job.block_bytes)
@@ -95,11 +97,19 @@ def _key_range(job: Any, row: int) -> tuple[int, int, int, int]:
 
 
 @njit(error_model="numpy")
-def _attend_tile(job: Any, head: int, first_row: int, first: int, count: int, scratch: int) -> None:
+def _attend_tile(
+    job: Any, cache: int, head: int, first_row: int, first: int, count: int, scratch: int
+) -> None:
     """Queries `first` onward, counted by row and then by the heads that share key head `head`."""
     size = 4 * job.head_dim
     totals = scratch + job.tile_rows * size
     scores = totals + 64
+    for index in range(count):  # other cores hold these lines, so ask for them all at once
+        row = first_row + (first + index) // job.group
+        at = (head * job.group + (first + index) % job.group) * size
+        for line in range(at, at + size, 64):
+            prefetch(job.queries + row * job.query_stride + line, False)
+            prefetch(job.out + row * job.out_stride + line, True)
     start, stop = np.int64(1) << 62, np.int64(0)
     for index in range(count):
         row = first_row + (first + index) // job.group
@@ -109,7 +119,7 @@ def _attend_tile(job: Any, head: int, first_row: int, first: int, count: int, sc
         row_start, _, row_stop, _ = _key_range(job, row)
         start, stop = min(start, row_start), max(stop, row_stop)
 
-    cache = job.cache + head * PAGE_SIZE * size
+    cache += head * PAGE_SIZE * size
     table = job.tables + 8 * pointer(job.table_starts, np.int64)[first_row]
     arguments = (scratch, scores, job.score_stride, cache, job.page_stride, table, start, stop)
     call(pointer(job.score_tiles, np.int64)[count - 1], arguments)
@@ -138,8 +148,8 @@ def _attend_tile(job: Any, head: int, first_row: int, first: int, count: int, sc
             out[dimension] = mixed[dimension] * factor
 
 
-@_driver(ATTENTION, _INT, _INT)
-def attend(job: Any, item: int, scratch: int) -> None:
+@_driver(ATTENTION, _INT, _INT, _INT)
+def attend(job: Any, item: int, cache: int, scratch: int) -> None:
     part, run = divmod(item, pointer(job.run_count, np.int64)[0])
     first_row, rows = pointer(job.runs, np.int64)[2 * run], pointer(job.runs, np.int64)[2 * run + 1]
     each = rows * job.group  # queries of one key head
@@ -148,7 +158,7 @@ def attend(job: Any, item: int, scratch: int) -> None:
         head, first = divmod(query, each)
         left = min(each - first, end - query)
         count = left // ((left + job.tile_rows - 1) // job.tile_rows)
-        _attend_tile(job, head, first_row, first, count, scratch)
+        _attend_tile(job, cache, head, first_row, first, count, scratch)
         query += count
 
 

@@ -57,17 +57,17 @@ def atomic_add(_typing: Any, address: Any, amount: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
-@intrinsic
-def prefetch(_typing: Any, address: Any) -> Any:
+@intrinsic(prefer_literal=True)
+def prefetch(_typing: Any, address: Any, to_write: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        flags = [ir.Constant(ir.IntType(32), flag) for flag in (0, 3, 1)]  # read, keep, data
-        arguments = [_word(builder, values[0]), *flags]
+        flags = (to_write.literal_value, 3, 1)  # and keep it; it is data
+        arguments = [_word(builder, values[0]), *(ir.IntType(32)(int(flag)) for flag in flags)]
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(hint, arguments)
         return context.get_dummy_value()
 
-    return types.void(types.int64), generate
+    return types.void(types.int64, to_write), generate
 
 
 @intrinsic

@@ -8,8 +8,9 @@ A block holds 16 bits of scales for each output (none in float32 and FP8), then 
 so that a vector load gives every lane a few inputs of its own output: [input group, output, input
 in group]. NVFP4's and FP8's float32 scales, here called factors, are in an array of their own.
 
-Inputs are encoded once for all panels. The rows are split evenly into tiles of `isa.tile_rows` or
-fewer, and a tile is [1 + blocks, row, record]: first each row's scale, then its blocks.
+Inputs are encoded once for all panels. The rows are split evenly into as few tiles as hold them,
+if one holds `Layout.tile_rows` and each other `isa.tile_rows`. A tile is [1 + blocks, row, record]:
+first each row's scale, then its blocks.
 """
 
 import math
@@ -51,7 +52,8 @@ class Layout:
 
     @property
     def tile_rows(self) -> int:
-        return self.isa.tile_rows
+        """The most in a tile. On AVX2, a spilled sum costs less than another tile does."""
+        return self.isa.tile_rows + (self.isa.dot == "pmadd" and self.inputs != "float32")
 
     @property
     def code_bits(self) -> int:

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 
 _HUGE_PAGE = 2 << 20
+_REGION = 64 << 20
 
 
 def aligned_bytes(size: int, huge: bool = True) -> np.ndarray:
@@ -17,3 +18,18 @@ def aligned_bytes(size: int, huge: bool = True) -> np.ndarray:
     if slack and sys.platform == "linux":
         region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return whole[start : start + size]
+
+
+class Arena:
+    """Hands out zeros from large regions, so that small matrices lie in huge pages too."""
+
+    def __init__(self) -> None:
+        self.rest = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> np.ndarray:
+        if size > _REGION // 2:
+            return aligned_bytes(size)
+        if size > len(self.rest):
+            self.rest = aligned_bytes(_REGION)
+        piece, self.rest = self.rest[:size], self.rest[size + -size % 64 :]
+        return piece

@@ -15,7 +15,7 @@ from paceline.backends.cpu.disk_cache import DiskCache, digest
 from paceline.backends.cpu.kernels.inputs import INPUT_BLOCK_LENGTH
 from paceline.backends.cpu.kernels.minifloats import E2M1_UNIT, E4M3_UNIT, pair_e4m3
 from paceline.backends.cpu.layouts import Layout
-from paceline.backends.cpu.memory import aligned_bytes
+from paceline.backends.cpu.memory import Arena
 from paceline.checkpoint.formats import BLOCK, Blocks, Fp8Blocks, Nvfp4Blocks
 from paceline.checkpoint.matrix import MatrixSource
 
@@ -41,16 +41,18 @@ class _Rows(NamedTuple):
 
 
 def load_packed(
-    source: MatrixSource, layout: Layout, cache: DiskCache, threads: int
+    source: MatrixSource, layout: Layout, cache: DiskCache, arena: Arena, threads: int
 ) -> PackedMatrix:
     outputs, inputs = source.shape
     shape, factor_shape = layout.packed_shape(outputs, inputs), layout.factor_shape(outputs, inputs)
-    whole = aligned_bytes(layout.matrix_bytes(outputs, inputs))
+    whole = arena.take(layout.matrix_bytes(outputs, inputs))
     data = whole[: math.prod(shape)].reshape(shape)
     factors = whole[data.size :].view(np.float32).reshape(factor_shape)
-    identity = (_LAYOUT_VERSION, source.identity, layout)
-    home = f"weights/{digest(source.checkpoint.path.resolve())}"
-    name = f"{home}/{source.checkpoint.fingerprint}/{digest(identity)}"
+    identity = (source.identity, layout.codes, layout.isa.lanes, layout.code_offset)
+    # By the file itself, which temporary folders of links may share.
+    home = f"weights/{digest(source.checkpoint.tensors[source.names[0]].file.resolve())}"
+    current = f"{source.checkpoint.fingerprint}-{_LAYOUT_VERSION}"
+    name = f"{home}/{current}/{digest(identity)}"
     if not cache.load_into(name, whole.data):
         panel = layout.isa.panel
         step = max(1, _WEIGHTS_AT_A_TIME // (panel * inputs))
@@ -65,7 +67,7 @@ def load_packed(
 
         _in_parallel(pack_from, range(0, shape[1], step), threads)
         if whole.nbytes >= _WORTH_CACHING:
-            cache.discard_others(home, keep=source.checkpoint.fingerprint)
+            cache.discard_others(home, keep=current)
             cache.save(name, [whole.data])
     return PackedMatrix(layout, outputs, data, factors)
 

@@ -19,7 +19,7 @@ def _record(fields: str) -> np.dtype[Any]:
 
 # `rows` is an address; `tiles` that of the tile kernels' addresses, by row count less one.
 MATMUL = _record(
-    "rows tiles tile_rows stripes stripe_bytes blocks block_bytes "
+    "rows tiles tile_rows most_rows stripes stripe_bytes blocks block_bytes "
     "x row_bytes out_stride residual_stride"
 )
 
@@ -27,9 +27,15 @@ MATMUL = _record(
 # one of `parts` equal shares of a run's queries, which are ordered by key head.
 ATTENTION = _record(
     "runs run_count parts heads group head_dim window causal tile_rows "
-    "positions visible masks table_starts tables cache page_stride "
+    "positions visible masks table_starts tables page_stride "
     "queries query_stride norm eps rotary rotary_stride out out_stride score_stride "
     "prepare_query softmax score_tiles mix_tiles"
+)
+
+# An item is one of `parts` equal shares of a run's key heads.
+CACHE_WRITE = _record(
+    "runs run_count parts heads slots page_stride "
+    "keys key_stride values value_stride norm eps rotary rotary_stride"
 )
 
 # `starts` holds each span's first row, then the number of rows. An item is one of the `parts` of a

@@ -8,6 +8,7 @@ from paceline.backends.cpu.records import INSIDE, MAX_ARGUMENTS, TAPE, THREADS, 
 
 _SPINS_BEFORE_YIELDING = 2_000
 _SPINS_BEFORE_SLEEPING = 8_000  # a few milliseconds: longer than Python takes between steps
+_CLAIM_SHARE = 3
 _CALL_BYTES = 8 * (1 + 3 * MAX_ARGUMENTS)
 
 
@@ -58,11 +59,15 @@ def _replay(state: int, thread: int) -> None:
             cursor = counters + owner * line + 8 * index
             size = min(share, items - owner * share)
             finished = 0
-            while atomic_load(cursor) < size:
-                item = atomic_add(cursor, 1)
-                if item < size:
+            left = size - atomic_load(cursor)
+            while left > 0:
+                # Several at a time, since claiming stalls the processor; fewer towards the end.
+                claim = 1 + left // _CLAIM_SHARE
+                first = atomic_add(cursor, claim)
+                for item in range(first, min(first + claim, size)):
                     _run_item(at + 24, stage[2], owner * share + item, thread)
                     finished += 1
+                left = size - first - claim
             if finished and atomic_add(done, finished) + finished == items:
                 break
         spins = 0

@@ -7,6 +7,9 @@ from llvmlite import ir
 from paceline.backends.cpu.kernels.emitter import F32, I16, I32, Emitter, Type, Value, vector
 
 FP16_MAX = 65504.0
+LOG2_E = math.log2(math.e)
+# Highest power first: the polynomial with the least relative error from 2**x for |x| <= 1/2.
+_EXP2_SERIES = (0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1.0)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _ROUNDER_BITS = 0x4B400000
 _FP16_TO_FP32_EXPONENT = 2.0**112
@@ -31,21 +34,24 @@ def round_to_int(x: Value) -> Value:
     return (x + _ROUNDER).view(x.of(I32)) - _ROUNDER_BITS
 
 
-def exp(x: Value) -> Value:
-    """Within 3e-7 of the true value, for x held to [-87, 87]."""
-    x = x.at_least(-87.0).at_most(87.0)
-    power = round_to_int(x * math.log2(math.e))
-    steps = power.convert("sitofp", F32)
-    # ln 2 in two parts, so that the first product is exact.
-    rest = fma(steps, 2.12194440e-4, fma(steps, -0.693359375, x))
-    series = x.like(1 / math.factorial(6))
-    for order in range(5, -1, -1):
-        series = fma(series, rest, 1 / math.factorial(order))
-    return series * ((power + 127) << 23).view(x.type)
+def exp2(x: Value, shift: int = 0) -> Value:
+    """2**(x + shift) within 3e-7 of itself, and exactly at a whole x. Nonsense beyond 2**±126."""
+    rounder = _ROUNDER + 127 + shift  # so that the low bits are a float's exponent field
+    nearest = x + rounder
+    rest = x - (nearest - rounder)
+    series = x.like(_EXP2_SERIES[0])
+    for coefficient in _EXP2_SERIES[1:]:
+        series = fma(series, rest, coefficient)
+    return series * (nearest.view(x.of(I32)) << 23).view(x.type)
+
+
+def exp(x: Value, factor: float = 1.0) -> Value:
+    """Of `factor * x`, held to about ±87."""
+    return exp2((x * (factor * LOG2_E)).at_least(-126.0).at_most(126.0))
 
 
 def times_sigmoid(x: Value, gate: Value) -> Value:
-    return x / (exp(gate * -1.0) + 1.0)
+    return x / (exp(gate, -1.0) + 1.0)
 
 
 def from_bfloat16(bits: Value) -> Value:

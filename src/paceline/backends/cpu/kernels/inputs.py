@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from paceline.backends.cpu.kernels.arithmetic import fma, round_to_int
+from paceline.backends.cpu.kernels.arithmetic import dot_bytes, dot_shorts, fma, round_to_int
 from paceline.backends.cpu.kernels.emitter import (
     F32,
     I8,
@@ -29,7 +29,7 @@ def encode(
 ) -> None:
     """Encodes one row into its place in `tiles`."""
     rows = e.load(row_count, I64)
-    passes = (rows + (layout.tile_rows - 1)) / layout.tile_rows
+    passes = ((rows - layout.tile_rows).at_least(0) - 1 + 2 * e.isa.tile_rows) / e.isa.tile_rows
     own = ((row + 1) * passes - 1) / rows
     first = own * rows / passes
     step = ((own + 1) * rows / passes - first) * layout.record_bytes
@@ -51,26 +51,31 @@ def encode(
             e.store(block, values)
         return
 
-    def size(values: Value) -> Value:
-        if layout.inputs == "int16":
-            return (values * values).total()
-        return _byte_steps(layout, values)
-
-    largest = Variable(size(e.constant(vector(F32, BLOCK), 0.0)) + _TINY)
     poison = Variable(e.constant(vector(F32, BLOCK), 0.0))  # carries a NaN through the integers
-    for values, _ in blocks():
-        largest.value = largest.value.at_least(size(values))
+    count = 1 if layout.inputs == "int16" else len(_scale_sets(layout))
+    largest = Variable(e.constant(vector(F32, count), _TINY))
+    for values, block in blocks():
+        if layout.inputs == "int16":
+            sizes = (values * values).total().splat(1)
+        else:
+            sizes = _byte_steps(layout, values)
+            e.store(block, sizes)
+        largest.value = largest.value.at_least(sizes)
         poison.value = fma(values, 0.0, poison.value)
     if layout.inputs == "int16":
-        scale = largest.value.unary("sqrt") / INPUT_BLOCK_LENGTH
+        scale = largest.value.largest().unary("sqrt") / INPUT_BLOCK_LENGTH
         inverse = scale.like(1.0) / scale
         for values, block in blocks():
             e.store(block, round_to_int(values * inverse).convert("trunc", I16))
     else:
         scale = largest.value.largest() / _SUBSCALE_STEPS
         inverse = scale.like(1.0) / scale
+        # Short loops, in which the processor overlaps several blocks. Each leaves the next its
+        # floats where the codes will be.
+        for _, block in blocks():
+            _encode_scales(layout, inverse, block)
         for values, block in blocks():
-            _encode_bytes(layout, values * inverse, block)
+            _encode_bytes(layout, values, block)
     e.store(out, scale + poison.value.total())
 
 
@@ -99,20 +104,27 @@ def _byte_steps(layout: Layout, values: Value) -> Value:
     return (sizes.halve_to(len(sets), Value.__add__) + signed) * (0.5 / (128 - count / 2))
 
 
-def _encode_bytes(layout: Layout, values: Value, block: Value) -> None:
-    """32 codes; the start of each part's sum, which cancels `code_offset`; the sets' scales.
+def _encode_scales(layout: Layout, inverse: Value, block: Value) -> None:
+    """Rounds each set's step up to a whole number of the row's scale, which is 1 / `inverse`."""
+    e = block.emitter
+    finest = e.load(block, F32, len(_scale_sets(layout)))
+    steps = round_to_int(fma(finest, inverse, 0.5)).at_least(1)
+    scales = steps.convert("sitofp", F32)
+    e.store(block + SCALES_AT, steps.convert("trunc", I16) if e.isa.dot == "pmadd" else scales)
+    e.store(block, scales.like(inverse) / scales)
 
-    `values` are in units of the row's scale, and each set's scale is a whole number of those.
-    """
+
+def _encode_bytes(layout: Layout, values: Value, block: Value) -> None:
+    """32 codes, and the start of each part's sum, which cancels `code_offset`."""
     e, sets = values.emitter, _scale_sets(layout)
     owners = [next(n for n, members in enumerate(sets) if i in members) for i in range(BLOCK)]
-    steps = round_to_int(_byte_steps(layout, values) + 0.5).at_least(1)
-    scales = steps.convert("sitofp", F32)
-    codes = round_to_int(values * (scales.like(1.0) / scales).pick(owners))
-    e.store(block, codes.convert("trunc", I8))
-    in_shorts = e.isa.dot == "pmadd"
-    e.store(block + SCALES_AT, steps.convert("trunc", I16) if in_shorts else scales)
-    terms = codes * steps.pick(owners) if in_shorts else codes
-    for index, start in enumerate(range(0, BLOCK, layout.part)):
-        total = terms.pick(range(start, start + layout.part)).total()
-        e.store(block + (START_AT + 4 * index), total * -layout.code_offset)
+    terms = round_to_int(values * e.load(block, F32, len(sets)).pick(owners))
+    codes = terms.convert("trunc", I8)
+    e.store(block, codes)
+    if e.isa.dot == "pmadd":
+        steps = e.load(block + SCALES_AT, I16, len(sets)).pick(owners[::2])
+        terms = dot_shorts(None, dot_bytes(None, codes.like(1), codes), steps)
+    each = terms.lanes * layout.part // BLOCK
+    for part in range(BLOCK // layout.part):
+        total = terms.pick(range(part * each, (part + 1) * each)).total()
+        e.store(block + (START_AT + 4 * part), total * -layout.code_offset)

@@ -83,7 +83,7 @@ def rms_norm(
 def swiglu(e: Emitter, gate: Value, up: Value, out: Value, *, width: int) -> None:
     e.prefetch_row(gate, 4 * width)
     e.prefetch_row(up, 4 * width)
-    for index, lanes in e.chunks(width):
+    for index, lanes in e.chunks(width, 4 * e.isa.lanes):
         x = _floats(gate, index, lanes)
         e.store(out + index * 4, times_sigmoid(x, x) * _floats(up, index, lanes))
 
@@ -100,7 +100,7 @@ def soft_cap(
     for index, lanes in e.chunks(width):
         scaled = _floats(x, index, lanes) * multiplier.as_float()
         if capped:
-            grown = exp(scaled * 2.0 / cap.as_float())
+            grown = exp(scaled / cap.as_float(), 2.0)
             scaled = (grown - 1.0) / (grown + 1.0) * cap.as_float()
         e.store(out + index * 4, scaled)
 
