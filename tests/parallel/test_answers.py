@@ -1,7 +1,6 @@
 """Two and three ranks on the CPU, against one rank and against themselves."""
 
 import functools
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,15 +127,11 @@ def test_ctrl_c_between_two_exchanges_leaves_the_ranks_in_step(load_split, folde
     def interrupted(*arguments):
         calls.append(None)
         if len(calls) == 30:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return exchange(*arguments)
 
     monkeypatch.setattr(Exchange, "_from_every_rank", interrupted)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate(PROMPT, seeded(8))
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(PROMPT, seeded(8))
     assert_idle(llm)
     assert answers(llm.generate(PROMPT, seeded(8))) == answers(expected)

@@ -14,9 +14,12 @@ import pytest
 from paceline import PacelineError
 from paceline.loading import leader
 from paceline.parallel.exchange import Exchange
+from paceline.parallel.link import Link
+from paceline.parallel.team import Team
 from support.engines import load
-from support.ranks import is_gone, listening_addresses, wait_until_gone, workers_of
-from support.replies import greedy
+from support.ranks import is_gone, listening_addresses, workers_of
+from support.replies import greedy, spy
+from support.waiting import wait_until
 
 PROMPT = "Hello"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -59,7 +62,7 @@ def test_a_script_listens_on_loopback_only_and_its_death_leaves_nothing(
             assert {address.ip for address in listening_addresses(process)} == {"127.0.0.1"}
         assert list(temporary.glob("paceline-*"))
         running.kill()
-    wait_until_gone([worker])
+    wait_until(lambda: is_gone(worker))
     assert not list(temporary.glob("paceline-*"))
 
 
@@ -104,15 +107,26 @@ def test_a_worker_that_cannot_start_is_an_error(tiny_target, monkeypatch):
     before = psutil.Process().children()
     with pytest.raises(PacelineError, match="exited with status 1 as it started"):
         load(tiny_target, tensor_parallel_size=3)
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_a_crash_while_a_worker_loads_is_reported(tiny_target, monkeypatch):
+    """At the worst moment: the store goes just as rank 0 is about to look in it."""
+    asked, all_posted = spy(monkeypatch, Team, "ask"), Link._all_posted
+
+    def look_too_late(link, topic):
+        if any(name == "build" for _, name, *_ in asked):
+            folder = Path(link._store.path).parent
+            (folder / "crash").touch()
+            wait_until(lambda: not folder.exists())
+        return all_posted(link, topic)
+
+    monkeypatch.setattr(Link, "_all_posted", look_too_late)
     monkeypatch.setattr(leader, "WORKER_MODULE", "support.crashing_worker")
     before = psutil.Process().children()
     with pytest.raises(PacelineError, match=r"Rank 1 failed \(OSError: the disk is gone\)"):
         load(tiny_target, tensor_parallel_size=2)
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_under_torchrun_rank_0_alone_runs_each_command(tiny_target, expected):

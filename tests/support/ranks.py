@@ -1,7 +1,6 @@
 """Ranks that several tests share, since each takes seconds to start."""
 
 import functools
-import time
 
 import psutil
 import pytest
@@ -53,14 +52,6 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def wait_until_gone(processes):
-    for _ in range(1200):
-        if all(map(is_gone, processes)):
-            return
-        time.sleep(0.05)
-    raise AssertionError(f"{processes} are still running")
 
 
 def listening_addresses(process):

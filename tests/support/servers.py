@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -17,18 +16,11 @@ from paceline.server.server import Server
 from paceline.server.settings import Settings
 from support.scripted import FunctionDrafter
 from support.speakers import saying
+from support.waiting import wait_until
 
 MODEL = "tiny"
 # The client warns at each call of /v1/completions.
 RAW_COMPLETIONS = pytest.mark.filterwarnings("ignore:^deprecated$:DeprecationWarning")
-
-
-def wait_until(condition):
-    """The deadline only keeps a failing test from hanging."""
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.005)
 
 
 def events_of(text):
