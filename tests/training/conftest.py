@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -63,6 +64,13 @@ def run_training(tiny_target):
         return train(options, watch, replace(SMALL, **changes or {}), **timing)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def run_briefly(run_training):
+    """On very little data, for tests that do not care how much is learned."""
+    little = {"answer_tokens": 16, "held_out_answers": 2, "held_out_tokens": 8, "anchors": 16}
+    return partial(run_training, changes=little, max_num_seqs=4)
 
 
 @pytest.fixture(scope="session")

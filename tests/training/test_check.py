@@ -123,6 +123,7 @@ def test_a_draft_that_helps_only_a_little_on_unfamiliar_prompts_still_says_so():
 
 def test_the_command_gives_the_verdict_and_a_remedy(command, tiny_target, tiny_draft):
     arguments = "check", tiny_target, "--draft", tiny_draft, "--limit", 2, "--threads", 1
+    arguments += "--max-tokens", 16
     result = command(*arguments)
     assert result.status == 1
     assert result.out.startswith("The draft does not help here.")

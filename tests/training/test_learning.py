@@ -34,10 +34,10 @@ def test_a_warm_start_recovers_acceptance_on_a_fine_tune(
 
 
 def test_a_first_generation_draft_gains_convolutions_and_a_selector(
-    run_training, tiny_target, tmp_path
+    run_briefly, tiny_target, tmp_path
 ):
     first = make_draft(tmp_path / "first", tiny_target, generation=1, attention_bias=True)
-    run_training(tmp_path / "run", init=str(first), steps=1)
+    run_briefly(tmp_path / "run", init=str(first), steps=1)
     assert read_json(tmp_path / "run/config.json")["architectures"] == ["DFlash2DraftModel"]
     before, after = (load_file(each / "model.safetensors") for each in (first, tmp_path / "run"))
     assert {"layers.0.mlp_conv.base_kernel", "candidate_selector.successor_codebook"} < set(after)
@@ -45,34 +45,34 @@ def test_a_first_generation_draft_gains_convolutions_and_a_selector(
         torch.testing.assert_close(after[name], weight, atol=0.02, rtol=0)
 
 
-def test_a_draft_in_another_layout_is_not_adapted(run_training, tiny_target, tmp_path):
+def test_a_draft_in_another_layout_is_not_adapted(run_briefly, tiny_target, tmp_path):
     other = make_speculators_draft(tmp_path / "other", tiny_target)
     with pytest.raises(PacelineError, match="speculators layout"):
-        run_training(tmp_path / "run", init=str(other), steps=1)
+        run_briefly(tmp_path / "run", init=str(other), steps=1)
 
 
-def test_a_seed_fixes_the_weights(run_training, tmp_path):
+def test_a_seed_fixes_the_weights(run_briefly, tmp_path):
     for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
-        run_training(tmp_path / name, steps=2, seed=seed)
+        run_briefly(tmp_path / name, steps=2, seed=seed)
     a, b, c = ((tmp_path / name / "model.safetensors").read_bytes() for name in "abc")
     assert a == b != c
 
 
-def test_bf16_arithmetic_follows_float32(run_training, tmp_path):
+def test_bf16_arithmetic_follows_float32(run_briefly, tmp_path):
     losses = {}
     for precision in ("bf16", "f32"):
         seen = []
-        run_training(tmp_path / precision, steps=6, precision=precision, watch=seen.append)
+        run_briefly(tmp_path / precision, steps=6, precision=precision, watch=seen.append)
         losses[precision] = seen[-1].loss
     assert losses["bf16"] != losses["f32"]
     assert losses["bf16"] == pytest.approx(losses["f32"], rel=0.02)
 
 
-def test_a_model_with_no_chat_template_trains_on_raw_text(run_training, target_copy, tmp_path):
+def test_a_model_with_no_chat_template_trains_on_raw_text(run_briefly, target_copy, tmp_path):
     (target_copy / "tokenizer_config.json").write_text("{}")
     with pytest.raises(PacelineError, match="--raw"):
-        run_training(tmp_path / "run", target_copy, steps=1)
-    assert run_training(tmp_path / "run", target_copy, steps=1, raw=True).steps == 1
+        run_briefly(tmp_path / "run", target_copy, steps=1)
+    assert run_briefly(tmp_path / "run", target_copy, steps=1, raw=True).steps == 1
 
 
 def test_a_tied_bf16_qwen3_target_trains(run_training, tmp_path):
@@ -83,11 +83,11 @@ def test_a_tied_bf16_qwen3_target_trains(run_training, tmp_path):
     assert sum(losses[-3:]) < 0.9 * sum(losses[:3])
 
 
-def test_gradients_that_are_not_finite_stop_the_run_unsaved(run_training, tiny_draft, tmp_path):
+def test_gradients_that_are_not_finite_stop_the_run_unsaved(run_briefly, tiny_draft, tmp_path):
     damaged = shutil.copytree(tiny_draft, tmp_path / "damaged")
     weights = load_file(damaged / "model.safetensors")
     weights["fc.weight"][0, 0] = torch.nan
     save_file(weights, damaged / "model.safetensors")
     with pytest.raises(PacelineError, match="not finite"):
-        run_training(tmp_path / "run", init=str(damaged), steps=1)
+        run_briefly(tmp_path / "run", init=str(damaged), steps=1)
     assert not (tmp_path / "run/model.safetensors").exists()

@@ -37,26 +37,26 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.stat().st_size}
 
 
-def test_ctrl_c_saves_and_the_same_call_resumes(run_training, tmp_path):
+def test_ctrl_c_saves_and_the_same_call_resumes(run_briefly, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        run_training(tmp_path, steps=8, watch=stop_at(3, KeyboardInterrupt))
+        run_briefly(tmp_path, steps=8, watch=stop_at(3, KeyboardInterrupt))
     assert read_json(tmp_path / "run.json")["steps"] == 3
     steps = set()
-    run_training(tmp_path, steps=8, watch=lambda progress: steps.add(progress.record.steps))
+    run_briefly(tmp_path, steps=8, watch=lambda progress: steps.add(progress.record.steps))
     assert steps == set(range(3, 9))
 
 
-def test_a_killed_run_resumes_from_its_last_save(run_training, tmp_path):
+def test_a_killed_run_resumes_from_its_last_save(run_briefly, tmp_path):
     with pytest.raises(Killed):
-        run_training(tmp_path, steps=8, watch=stop_at(6, Killed))
+        run_briefly(tmp_path, steps=8, watch=stop_at(6, Killed))
     (tmp_path / ".paceline-partial").write_bytes(b"half a file")
     assert read_json(tmp_path / "run.json")["steps"] == 4
-    assert [point.steps for point in run_training(tmp_path, steps=8).curve] == [4, 8]
+    assert [point.steps for point in run_briefly(tmp_path, steps=8).curve] == [4, 8]
 
 
 @pytest.mark.parametrize("whole_files", range(6))
 def test_a_disk_that_fills_at_any_file_leaves_a_run_that_resumes(
-    run_training, tmp_path, monkeypatch, whole_files
+    run_briefly, tmp_path, monkeypatch, whole_files
 ):
     written = count()
 
@@ -66,22 +66,22 @@ def test_a_disk_that_fills_at_any_file_leaves_a_run_that_resumes(
 
     monkeypatch.setattr("paceline.training.run_folder.os.fsync", fill_up)
     with pytest.raises(PacelineError, match=r"No space left.*same command"):
-        run_training(tmp_path, steps=1)
-    assert run_training(tmp_path, steps=1).steps == 1
+        run_briefly(tmp_path, steps=1)
+    assert run_briefly(tmp_path, steps=1).steps == 1
 
 
-def test_a_failed_save_keeps_the_one_before(run_training, trained, trained_copy, monkeypatch):
+def test_a_failed_save_keeps_the_one_before(run_briefly, trained, trained_copy, monkeypatch):
     def fill_up(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("paceline.training.run_folder.os.fsync", fill_up)
     with pytest.raises(PacelineError, match="No space left"):
-        run_training(trained_copy, steps=151)
+        run_briefly(trained_copy, steps=151)
     assert contents(trained_copy) == contents(trained)
 
 
-def test_a_finished_run_is_left_as_it_is(run_training, trained, trained_copy):
-    assert run_training(trained_copy, steps=150).steps == 150
+def test_a_finished_run_is_left_as_it_is(run_briefly, trained, trained_copy):
+    assert run_briefly(trained_copy, steps=150).steps == 150
     assert contents(trained_copy) == contents(trained)
 
 
@@ -99,7 +99,7 @@ def test_more_minutes_extend_a_run_under_another_recipe(
     assert served(tiny_target, trained_copy) > 1.5
 
 
-def test_a_run_of_the_first_version_opens(run_training, tiny_target, tmp_path):
+def test_a_run_of_the_first_version_opens(run_briefly, tiny_target, tmp_path):
     make_draft(tmp_path, tiny_target)
     first_version = {
         "format": "paceline-training-run",
@@ -114,7 +114,7 @@ def test_a_run_of_the_first_version_opens(run_training, tiny_target, tmp_path):
         "curve": [{"steps": 7, "seconds": 12.5, "acceptance_length": 1.01}],
     }
     (tmp_path / "run.json").write_text(json.dumps(first_version))
-    assert [point.steps for point in run_training(tmp_path, steps=8).curve] == [7, 8]
+    assert [point.steps for point in run_briefly(tmp_path, steps=8).curve] == [7, 8]
 
 
 def test_the_targets_digest_stays_what_the_first_version_wrote(tmp_path):
@@ -128,56 +128,56 @@ def test_the_targets_digest_stays_what_the_first_version_wrote(tmp_path):
 @pytest.mark.parametrize(
     ("change", "complaint"), [({"version": 2}, "Upgrade"), ({"steps": "many"}, "steps is 'many'")]
 )
-def test_an_unreadable_record_is_refused(run_training, trained_copy, change, complaint):
+def test_an_unreadable_record_is_refused(run_briefly, trained_copy, change, complaint):
     edit_json(trained_copy / "run.json", **change)
     with pytest.raises(PacelineError, match=complaint):
-        run_training(trained_copy, steps=200)
+        run_briefly(trained_copy, steps=200)
 
 
-def test_a_run_that_lost_its_weights_does_not_start_over(run_training, trained_copy):
+def test_a_run_that_lost_its_weights_does_not_start_over(run_briefly, trained_copy):
     (trained_copy / "model.safetensors").unlink()
     with pytest.raises(PacelineError, match="has lost its model"):
-        run_training(trained_copy, steps=200)
+        run_briefly(trained_copy, steps=200)
 
 
 @pytest.mark.parametrize("stray", [{}, {"run.json": '{"steps": 3}'}])
-def test_a_folder_that_is_not_a_run_is_refused_untouched(run_training, tiny_draft, tmp_path, stray):
+def test_a_folder_that_is_not_a_run_is_refused_untouched(run_briefly, tiny_draft, tmp_path, stray):
     folder = shutil.copytree(tiny_draft, tmp_path / "theirs")
     for name, text in stray.items():
         (folder / name).write_text(text)
     before = sorted(os.listdir(folder)), contents(folder)
     with pytest.raises(PacelineError, match="not a training run"):
-        run_training(folder, steps=1)
+        run_briefly(folder, steps=1)
     assert (sorted(os.listdir(folder)), contents(folder)) == before
 
 
-def test_a_file_is_refused_as_the_folder(run_training, tmp_path):
+def test_a_file_is_refused_as_the_folder(run_briefly, tmp_path):
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(PacelineError, match="another --out"):
-        run_training(tmp_path / "notes", steps=1)
+        run_briefly(tmp_path / "notes", steps=1)
 
 
 def test_a_run_is_not_resumed_for_another_model_or_start(
-    run_training, trained, trained_copy, tiny_draft, tmp_path
+    run_briefly, trained, trained_copy, tiny_draft, tmp_path
 ):
     with pytest.raises(PacelineError, match="has other weights"):
-        run_training(trained_copy, make_target(tmp_path / "other", seed=1), steps=200)
+        run_briefly(trained_copy, make_target(tmp_path / "other", seed=1), steps=200)
     with pytest.raises(PacelineError, match="began from scratch"):
-        run_training(trained_copy, init=str(tiny_draft), steps=200)
+        run_briefly(trained_copy, init=str(tiny_draft), steps=200)
     assert contents(trained_copy) == contents(trained)
 
 
-def test_a_run_follows_its_model_to_another_folder(run_training, trained_copy, target_copy):
-    assert run_training(trained_copy, target_copy, steps=151).steps == 151
+def test_a_run_follows_its_model_to_another_folder(run_briefly, trained_copy, target_copy):
+    assert run_briefly(trained_copy, target_copy, steps=151).steps == 151
 
 
-def test_two_processes_cannot_share_a_run(run_training, tmp_path):
+def test_two_processes_cannot_share_a_run(run_briefly, tmp_path):
     with RunFolder(tmp_path).claimed(), pytest.raises(PacelineError, match="Another process"):
-        run_training(tmp_path, steps=1)
+        run_briefly(tmp_path, steps=1)
 
 
-def test_disk_use_does_not_grow_with_the_run(run_training, trained, tmp_path):
-    run_training(tmp_path, steps=15)
+def test_disk_use_does_not_grow_with_the_run(run_briefly, trained, tmp_path):
+    run_briefly(tmp_path, steps=15)
     short, long = contents(tmp_path), contents(trained)
     files = {"config.json", "model.safetensors", "run.json", "README.md", "curve.png"}
     assert set(short) == set(long) == files
@@ -193,13 +193,11 @@ def test_the_card_names_the_target_the_data_and_the_acceptance(trained, tiny_tar
     assert f"**{record['curve'][-1]['acceptance_length']:.2f}**" in card
 
 
-def test_the_card_keeps_its_credits_and_says_when_a_run_is_unfinished(run_training, tmp_path):
+def test_the_card_keeps_its_credits_and_says_when_a_run_is_unfinished(run_briefly, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        run_training(
-            tmp_path, steps=4, credit="Some data, MIT", watch=stop_at(1, KeyboardInterrupt)
-        )
+        run_briefly(tmp_path, steps=4, credit="Some data, MIT", watch=stop_at(1, KeyboardInterrupt))
     assert "not finished:** this is 25%" in (tmp_path / "README.md").read_text()
-    run_training(tmp_path, steps=4)
+    run_briefly(tmp_path, steps=4)
     card = (tmp_path / "README.md").read_text()
     assert "Some data, MIT" in card
     assert "not finished" not in card
