@@ -17,7 +17,7 @@ _COPIES = 4  # of a weight: itself, its gradient, its momentum and its average
 # For each row and layer of a step, in hidden sizes. It is fitted to a run for SmolLM2-135M, and so
 # also stands for the engine's cache and the allocator's waste.
 _ACTIVATIONS = 48
-_REMEDY = "Free some memory, lower --max-num-seqs or --max-model-len, or give --quantization."
+_REMEDY = "Give it more memory. A lower --max-num-seqs or --max-model-len saves a little."
 
 
 def warn_if_short(config: DFlashConfig, recipe: Recipe, available: int) -> None:
