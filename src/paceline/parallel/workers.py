@@ -18,6 +18,7 @@ from paceline.parallel.errors import RankError
 from paceline.parallel.rank import Rank
 
 _LOOK_SECONDS = 0.5
+_DYING_SECONDS = 3  # on a busy machine a process's sockets close well before it has ended
 
 
 class Workers:
@@ -48,7 +49,7 @@ class Workers:
     def fate(self, number: int) -> str:
         """Of one whose connections have closed."""
         with suppress(subprocess.TimeoutExpired):
-            status = self.processes[number].wait(_LOOK_SECONDS)
+            status = self.processes[number].wait(_DYING_SECONDS)
             if status < 0:
                 return f"was killed by signal {-status}{', perhaps for memory' * (status == -9)}"
             return f"exited with status {status}"
