@@ -246,6 +246,7 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(30000)) +
     [
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
         ({"schema": {}}, "not a known setting"),
+        ({"type": "object", "properties": {}}, "goes under a key"),
         ({"choice": []}, "at least 1"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": nested(200)}, "nested more than 128"),

@@ -21,6 +21,13 @@ class Structure(BaseModel):
     choice: Annotated[tuple[str, ...], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None  # Lark or GBNF
 
+    @model_validator(mode="before")
+    @classmethod
+    def _not_a_bare_schema(cls, given: object) -> object:
+        if isinstance(given, dict) and given.keys() & {"type", "properties"}:
+            raise ValueError('a schema goes under a key, as in {"json": schema}')
+        return given
+
     @field_validator("*", mode="before")
     @classmethod
     def _within_limits(cls, value: object) -> object:
