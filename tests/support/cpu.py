@@ -55,6 +55,12 @@ def cpu_backend(form=None, threads=2):
 
 
 class _EmulatingEmitter(Emitter):
+    def finish(self):
+        """Unoptimized, which compiles several times as fast and computes the same."""
+        for attribute in ("noinline", "optnone"):
+            self.builder.function.attributes.add(attribute)
+        return super().finish()
+
     def assembly(self, text, constraints, *operands):
         if not text:
             return operands[0]
