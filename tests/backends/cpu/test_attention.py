@@ -128,6 +128,12 @@ def test_moved_slots_hold_the_same_keys_and_values(backend):
     assert_identical(layer.run(prompt(pages, 17, 19)), truth.run(prompt(pages, 17, 19)))
 
 
+def test_padded_pages_match_the_reference():
+    backend, [pages] = cpu_backend(), page_tables(1)
+    assert not backend.new_cache(2, 2, 4, 128).is_contiguous()
+    check(backend, [[prompt(pages, 0, 40)], [prompt(pages, 40, 43)]], head_dim=128, heads=4)
+
+
 def test_values_round_to_the_nearest_fp16_and_stop_at_its_largest(backend):
     layer = Layer(backend, group=1, window=1)  # each row sees itself alone
     layer.values *= torch.logspace(-9, 6, TOKENS)[:, None]

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from paceline.backends.cpu import compiler, drivers
+from paceline.backends.cpu import compiler, drivers, packing
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.cpu.isa import PORTABLE
 from paceline.checkpoint.matrix import MatrixSource
@@ -87,6 +87,24 @@ def test_a_changed_checkpoint_is_packed_again(source):
     save_file({name: noise(300, 512, seed=2) for name in source.names}, file)
     os.utime(file, ns=(written, written + 10**9))  # some file systems keep coarse times
     assert not np.array_equal(packed(replace(source, checkpoint=Checkpoint.open(folder))), before)
+
+
+def test_a_folder_of_links_shares_the_packed_weights(monkeypatch, tmp_path, source):
+    first, links = packed(source), tmp_path / "links"
+    links.mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (links / name).symlink_to(source.checkpoint.folder / name)
+    forbid(monkeypatch, MatrixSource, "read")
+    assert np.array_equal(packed(replace(source, checkpoint=Checkpoint.open(links))), first)
+
+
+def test_a_new_layout_replaces_the_old_one(monkeypatch, cache, source):
+    packed(source)
+    [old] = files_in(cache / "weights")
+    monkeypatch.setattr(packing, "_LAYOUT_VERSION", 0)
+    packed(source)
+    [new] = files_in(cache / "weights")
+    assert new != old
 
 
 def test_changed_code_is_compiled_again(monkeypatch, cache):

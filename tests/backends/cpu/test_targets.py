@@ -55,11 +55,11 @@ def lines_with(pattern, assembly):
 def test_tiles_multiply_with_the_intended_instruction_at_full_width(processor, codes):
     form, _ = TARGETS[processor]
     layout = Layout(form, codes)
-    assembly = listing(processor, matmul.tile, layout=layout, rows=layout.tile_rows)
+    assembly = listing(processor, matmul.tile, layout=layout, rows=layout.most_rows)
     products = lines_with(PRODUCTS[form][layout.inputs], assembly)
     # Each of FP8's two sums starts with a plain multiplication.
     steps = BLOCK - 2 if codes == "fp8" else BLOCK // layout.group
-    assert len(products) >= layout.tile_rows * (form.panel // form.lanes) * steps
+    assert len(products) >= layout.most_rows * (form.panel // form.lanes) * steps
     if codes == "nvfp4":
         assert len(lines_with(r"(?:vpshufb|tbl)", assembly)) >= 2 * steps
     if form == AVX512:

@@ -45,7 +45,8 @@ def matmul_panel(
         for line in range(0, min(rows * job.row_bytes, _INPUT_PREFETCH_BYTES), 64):
             prefetch(job.x + line, False)
     last[0] = weights
-    passes = (max(rows - job.most_rows, 0) - 1 + 2 * job.tile_rows) // job.tile_rows
+    beyond = max(rows - job.most_rows, 0)  # `inputs.encode` splits rows alike
+    passes = (beyond + job.tile_rows - 1) // job.tile_rows + 1
     # With several passes over this panel, each fetches its share of the next, so that memory
     # stays busy throughout.
     ahead = weights + (_PREFETCH_BYTES if passes == 1 else job.blocks * job.block_bytes)

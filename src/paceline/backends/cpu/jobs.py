@@ -30,9 +30,9 @@ def linear(
     job = script.job(
         records.MATMUL,
         rows=count,
-        tiles=script.tiles(matmul.tile, layout.tile_rows, layout=layout),
+        tiles=script.tiles(matmul.tile, layout.most_rows, layout=layout),
         tile_rows=layout.isa.tile_rows,
-        most_rows=layout.tile_rows,
+        most_rows=layout.most_rows,
         stripes=stripes,
         stripe_bytes=weight.data.strides[0],
         blocks=blocks,

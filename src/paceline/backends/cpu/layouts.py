@@ -9,7 +9,7 @@ so that a vector load gives every lane a few inputs of its own output: [input gr
 in group]. NVFP4's and FP8's float32 scales, here called factors, are in an array of their own.
 
 Inputs are encoded once for all panels. The rows are split evenly into as few tiles as hold them,
-if one holds `Layout.tile_rows` and each other `isa.tile_rows`. A tile is [1 + blocks, row, record]:
+if one holds `Layout.most_rows` and each other `isa.tile_rows`. A tile is [1 + blocks, row, record]:
 first each row's scale, then its blocks.
 """
 
@@ -51,8 +51,8 @@ class Layout:
         return _INPUTS.get(self.codes, "int8")
 
     @property
-    def tile_rows(self) -> int:
-        """The most in a tile. On AVX2, a spilled sum costs less than another tile does."""
+    def most_rows(self) -> int:
+        """Of a tile. On AVX2, a spilled sum costs less than another tile does."""
         return self.isa.tile_rows + (self.isa.dot == "pmadd" and self.inputs != "float32")
 
     @property

@@ -6,6 +6,8 @@ from numba import njit
 from paceline.backends.cpu.intrinsics import atomic_add, atomic_load, call, pause, pointer
 from paceline.backends.cpu.records import INSIDE, MAX_ARGUMENTS, TAPE, THREADS, TICKET, YIELD
 
+# Looking at another thread's share takes a cache line from it, so give it a few microseconds.
+_SPINS_BEFORE_HELPING = 200
 _SPINS_BEFORE_YIELDING = 2_000
 _SPINS_BEFORE_SLEEPING = 8_000  # a few milliseconds: longer than Python takes between steps
 _CLAIM_SHARE = 3
@@ -42,13 +44,22 @@ def _wait(state: int, spins: int) -> None:
         call(pointer(state + YIELD, np.int64)[0], (0,))
 
 
+@njit
+def _ends_soon(done: int, items: int, spins: int) -> bool:
+    for _ in range(spins):
+        if atomic_load(done) == items:
+            return True
+        pause()
+    return False
+
+
 @njit(error_model="numpy")
 def _replay(state: int, thread: int) -> None:
     threads = pointer(state + THREADS, np.int64)[0]
     tape = pointer(state + TAPE, np.int64)[0]
     header = pointer(tape, np.int64)
     counters, line = header[1], header[2]
-    at = tape + 24
+    at, patience = tape + 24, _SPINS_BEFORE_HELPING
     for index in range(header[0]):
         stage = pointer(at, np.int64)
         items = pointer(stage[0], np.int64)[0] * stage[1]
@@ -60,6 +71,8 @@ def _replay(state: int, thread: int) -> None:
             size = min(share, items - owner * share)
             finished = 0
             left = size - atomic_load(cursor)
+            if turn == 1 and size > 0:  # a neighbour that has not begun is not worth waiting for
+                patience = 0 if left == size else _SPINS_BEFORE_HELPING
             while left > 0:
                 # Several at a time, since claiming stalls the processor; fewer towards the end.
                 claim = 1 + left // _CLAIM_SHARE
@@ -69,6 +82,8 @@ def _replay(state: int, thread: int) -> None:
                     finished += 1
                 left = size - first - claim
             if finished and atomic_add(done, finished) + finished == items:
+                break
+            if turn == 0 and _ends_soon(done, items, patience):
                 break
         spins = 0
         while atomic_load(done) < items:

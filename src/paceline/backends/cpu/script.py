@@ -17,6 +17,7 @@ from paceline.backends.cpu.team import Argument, Call, Stage
 # A tensor stands for its item's row, a float for its bits, and None for the address 0.
 Given = Tensor | Argument | int | float | None
 ITEM = Argument(0, per_item=1)
+_PAGE = 4096
 
 
 def stride(x: Tensor) -> int:
@@ -77,8 +78,9 @@ class Script:
     def scratch(self, size: int) -> Argument:
         """Bytes of each thread's own, for the length of a call."""
         if size not in self._scratches:
-            room = self.address(aligned_bytes(self.threads * size, huge=False))
-            self._scratches[size] = Argument(room, per_thread=size)
+            apart = size + -size % _PAGE + _PAGE  # out of the reach of a neighbour's prefetcher
+            room = self.address(aligned_bytes(self.threads * apart, huge=False))
+            self._scratches[size] = Argument(room, per_thread=apart)
         return self._scratches[size]
 
     def stage(self, count: int, factor: int, kernel: int, *arguments: Given) -> None:

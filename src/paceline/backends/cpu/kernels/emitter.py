@@ -162,6 +162,15 @@ class Variable:
         self.emitter.builder.store(new.raw, self.slot)
 
 
+class Stored(Variable):
+    """A variable that stays in memory, and so leaves the registers to others."""
+
+    def __init__(self, first: Value, address: Value) -> None:
+        self.emitter = first.emitter
+        self.slot = self.emitter.builder.inttoptr(address.raw, first.type.as_pointer())
+        self.value = first
+
+
 class Emitter:
     """Writes one function, `void name(int64, ...)`, in a module of its own."""
 
@@ -170,6 +179,8 @@ class Emitter:
         self.module = ir.Module(name)
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64] * arity), name)
         function.attributes.add("nounwind")
+        # Else spilled vectors may straddle cache lines, which costs a tile a fifth of its speed.
+        function.attributes.alignstack = 4 * isa.lanes
         entry, body = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
         self.builder = ir.IRBuilder(body)

@@ -29,7 +29,8 @@ def encode(
 ) -> None:
     """Encodes one row into its place in `tiles`."""
     rows = e.load(row_count, I64)
-    passes = ((rows - layout.tile_rows).at_least(0) - 1 + 2 * e.isa.tile_rows) / e.isa.tile_rows
+    beyond = (rows - layout.most_rows).at_least(0)  # `drivers.matmul_panel` splits rows alike
+    passes = (beyond + (e.isa.tile_rows - 1)) / e.isa.tile_rows + 1
     own = ((row + 1) * passes - 1) / rows
     first = own * rows / passes
     step = ((own + 1) * rows / passes - first) * layout.record_bytes

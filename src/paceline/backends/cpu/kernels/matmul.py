@@ -16,6 +16,7 @@ from paceline.backends.cpu.kernels.emitter import (
     I16,
     I32,
     Emitter,
+    Stored,
     Value,
     Variable,
     vector,
@@ -49,7 +50,13 @@ def tile(
     """One panel's outputs for `rows` encoded rows. Each weight is unpacked once for all of them."""
     lanes = e.isa.lanes
     zero = e.constant(vector(F32, lanes), 0.0)
-    totals = [[Variable(zero), Variable(zero)] for _ in range(rows)]
+    totals: list[list[Variable]]
+    if layout.codes == "float32" or rows < e.isa.tile_rows:
+        totals = [[Variable(zero), Variable(zero)] for _ in range(rows)]
+    else:  # a block's own sums fill the registers
+        room = e.stack(8 * lanes * rows)
+        halves = [Stored(zero, room + 4 * lanes * index) for index in range(2 * rows)]
+        totals = [[halves[2 * row], halves[2 * row + 1]] for row in range(rows)]
     places = [row * layout.record_bytes for row in range(rows)]
     for row in range(rows):
         e.prefetch(out + out_stride * row, 8 * lanes, "write")
@@ -123,7 +130,7 @@ def _fp8_block(
     e, lanes = block.emitter, layout.isa.lanes
     groups = BLOCK // layout.group // 2  # in one sum
     order = list(range(2 * groups))
-    if 2 * len(inputs) <= layout.tile_rows:
+    if 2 * len(inputs) <= e.isa.tile_rows:
         order.sort(key=lambda k: k % groups)
     sums: dict[tuple[int, int, int], Value] = {}
     for index, columns in _fp8_columns(layout, block, order, ahead):
