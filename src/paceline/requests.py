@@ -211,7 +211,7 @@ def _characters(value: object) -> int:
 
 
 def is_token_type(kind: type) -> bool:
-    return issubclass(kind, Integral) and kind is not bool
+    return kind is not bool and issubclass(kind, Integral)
 
 
 def listed(given: Any) -> list[Any] | None:

@@ -89,13 +89,15 @@ def test_threads_get_their_own_answers(drafted, expected):
 
 
 def test_a_second_thread_joins_a_long_reply_instead_of_waiting_for_it(plain, monkeypatch):
-    llm, begun = driven_by(plain, FixedChain()), threading.Event()
-    monkeypatch.setattr(llm.engine.speculator, "learn", lambda seconds: begun.set())
+    llm, begun, joined = driven_by(plain, FixedChain()), threading.Event(), threading.Event()
+    monkeypatch.setattr(llm.engine.speculator, "learn", lambda _: (begun.set(), joined.wait(0.05)))
     with ThreadPoolExecutor(1) as thread:
         long = thread.submit(llm.generate, PROMPTS[0], greedy(1000))
         begun.wait()
         llm.generate(PROMPTS[1], greedy(3))
-        assert not long.done()
+        was_done = long.done()
+        joined.set()
+        assert not was_done
 
 
 def test_a_stream_collected_in_the_middle_of_a_step_harms_nobody(plain, expected, monkeypatch):

@@ -248,7 +248,7 @@ def test_markdown_becomes_elements_and_code_can_be_copied(chat):
     code = 'def f():\n\n    return "**x**"'
     for name, text in [("Copy the code", code), ("Copy", MARKDOWN)]:
         chat.button(name).click()
-        assert chat.page.evaluate("navigator.clipboard.readText()") == text
+        wait_until(lambda text=text: chat.page.evaluate("navigator.clipboard.readText()") == text)
 
 
 def test_markdown_is_the_same_streamed_as_whole_and_loses_no_word(chat):
