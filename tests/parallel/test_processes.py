@@ -111,14 +111,15 @@ def test_a_worker_that_cannot_start_is_an_error(tiny_target, monkeypatch):
 
 
 def test_a_crash_while_a_worker_loads_is_reported(tiny_target, monkeypatch):
-    """At the worst moment: the store goes just as rank 0 is about to look in it."""
-    asked, all_posted = spy(monkeypatch, Team, "ask"), Link._all_posted
+    """At the worst moment: the ranks stop just as rank 0 is about to look in the store."""
+    asked, all_posted, folders = spy(monkeypatch, Team, "ask"), Link._all_posted, []
 
     def look_too_late(link, topic):
-        if any(name == "build" for _, name, *_ in asked):
-            folder = Path(link._store.path).parent
-            (folder / "crash").touch()
-            wait_until(lambda: not folder.exists())
+        for team in [team for team, name, *_ in asked if name == "build"]:
+            folders.append(team.workers.store_file.parent)
+            (folders[-1] / "crash").touch()
+            wait_until(team._watch.stopped.is_set)
+            assert folders[-1].exists()
         return all_posted(link, topic)
 
     monkeypatch.setattr(Link, "_all_posted", look_too_late)
@@ -127,6 +128,7 @@ def test_a_crash_while_a_worker_loads_is_reported(tiny_target, monkeypatch):
     with pytest.raises(PacelineError, match=r"Rank 1 failed \(OSError: the disk is gone\)"):
         load(tiny_target, tensor_parallel_size=2)
     assert set(psutil.Process().children()) <= set(before)
+    assert not folders[-1].exists()
 
 
 def test_under_torchrun_rank_0_alone_runs_each_command(tiny_target, expected):

@@ -103,7 +103,7 @@ class Team:
 
     @contextmanager
     def _in_touch(self) -> Iterator[None]:
-        """A rank's end breaks the link, and may take the store with it. This names the rank."""
+        """A rank's end breaks the link. This turns that into an error that names the rank."""
         self.check()
         try:
             yield
@@ -136,7 +136,7 @@ class _Watch:
         self.failure = cause
         self._link.abort()
         if self._workers:
-            self._workers.end()
+            self._workers.kill()
         else:
             self._link.say_goodbye(_MOMENT)
         self.stopped.set()
@@ -147,6 +147,8 @@ class _Watch:
             self.stop("Rank 0 has sent the others away")
             for thread in set(self._threads) - {threading.current_thread()}:
                 thread.join(_MOMENT.seconds)  # one that woke during Python's exit would crash it
+            if self._workers:
+                self._workers.end()
 
     def _hold(self, rank: int) -> None:
         self._link.hold_lifeline(rank)

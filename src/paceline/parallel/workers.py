@@ -55,11 +55,15 @@ class Workers:
             return f"exited with status {status}"
         return "stopped answering"
 
-    def end(self) -> None:
+    def kill(self) -> None:
         for process in self.processes.values():
             process.kill()
         for process in self.processes.values():
             process.wait()
+
+    def end(self) -> None:
+        """Only once nobody will look in the store, which waits five minutes for a missing file."""
+        self.kill()
         shutil.rmtree(self.store_file.parent, ignore_errors=True)
 
 
