@@ -201,3 +201,15 @@ def test_a_draft_reads_a_long_prompt_only_for_a_reply_that_can_repay_it(plain, t
     draft.read_prompt = read.append
     run(Simulation(plain, draft), tokens, random_prompts(200))
     assert bool(read) == reads
+
+
+def test_no_guess_delays_a_prompt(plain, truth):
+    simulation = Simulation(plain, draft_for(truth, lambda node: True), row_cost=0.001)
+    planner = simulation.llm.engine.speculator
+    stream = simulation.llm.stream(PROMPTS[0], greedy(400, logprobs=None))
+    for _ in range(20):
+        next(stream)
+    running = simulation.llm.engine.scheduler.running
+    [beside], [alone] = planner.propose(running, prompt_rows=2), planner.propose(running, 0)
+    stream.close()
+    assert len(beside.tree.nodes) == 1 < len(alone.tree.nodes)

@@ -80,12 +80,9 @@ class Candidate(Node):
 class Market:
     """What further rows of this step cost, in tokens."""
 
-    def __init__(
-        self, seconds: Callable[[int], float], most: int, rate: float, timed: bool
-    ) -> None:
+    def __init__(self, seconds: Callable[[int], float], most: int, rate: float) -> None:
         """`seconds(n)` is the step's time with n guesses, and `rate` is in tokens a second."""
         self.seconds, self.most, self.rate = seconds, most, rate
-        self.timed = timed  # whether the cost model will learn from this step
         self.plain = seconds(0)
         self.prices: list[float] = []
 

@@ -34,7 +34,6 @@ _REACH = attrgetter("reach")
 class _Round(NamedTuple):
     roots: list[Candidate]
     rows: int
-    prompt_rows: int
     context: float  # tokens in a sequence, on average
     plain_seconds: float
 
@@ -74,11 +73,12 @@ class Planner:
 
     def propose(self, sequences: Items[Sequence], prompt_rows: int) -> list[Proposal]:
         self.round, self.started = None, self.clock()
-        if not any(map(self._is_worth_planning, sequences)):
+        # Beside a prompt a step is bound by arithmetic, so a guess would cost all that it saves.
+        if prompt_rows or not any(map(self._is_worth_planning, sequences)):
             return [Proposal(Tree(Node.root(sequence))) for sequence in sequences]
         roots = [self._root(sequence) for sequence in sequences]
         context = sum(root.record.length for root in roots) / len(roots)
-        market = self._market(len(roots), prompt_rows, context)
+        market = self._market(len(roots), context)
         chosen, gain = self._grow(roots, market, context)
         trees = {root.subject: Tree(root) for root in roots}
         for node in chosen:
@@ -86,7 +86,7 @@ class Planner:
             if node.parent in tree.rows and len(tree.nodes) < MAX_TREE_NODES:
                 tree.add(node)
         rows = sum(len(tree.nodes) for tree in trees.values())
-        self.round = _Round(roots, rows, prompt_rows, context, market.plain)
+        self.round = _Round(roots, rows, context, market.plain)
         saved = gain / market.rate - (self.clock() - self.started)
         most = max(_MOST_ALLOWANCE * market.plain, _FIRST_ALLOWANCE)
         self.allowance = min(self.allowance + saved, most)
@@ -100,14 +100,13 @@ class Planner:
             self.pacer.earn(elapsed)
         if self.round is None:
             return
-        roots, rows, prompt_rows, context, plain_seconds = self.round
+        roots, rows, context, plain_seconds = self.round
         tokens = sum(self._score_guesses(root) for root in roots)
-        if not prompt_rows:  # such rows skip the head, and see other keys
-            if self.costs.timings:
-                self.recent_tokens += _RATE_STEP * (tokens / len(roots) - self.recent_tokens)
-                self.recent_time += _RATE_STEP * (elapsed / plain_seconds - self.recent_time)
-            self.costs.observe(rows, len(roots), context, step_seconds)
-            self.trials.note(rows, len(roots), step_seconds)
+        if self.costs.timings:
+            self.recent_tokens += _RATE_STEP * (tokens / len(roots) - self.recent_tokens)
+            self.recent_time += _RATE_STEP * (elapsed / plain_seconds - self.recent_time)
+        self.costs.observe(rows, len(roots), context, step_seconds)
+        self.trials.note(rows, len(roots), step_seconds)
         # The pacer answers for a round that drafted. And one hiccup must not cause a long rest.
         rest = 0 if any(root.drafted for root in roots) else _LONGEST_REST * plain_seconds
         self.allowance = max(self.allowance - (self.clock() - now), -_PLANNING_SHARE * rest)
@@ -128,21 +127,15 @@ class Planner:
         record.length = len(sequence.tokens)
         return Candidate(sequence, record, sequence.tokens[-1])
 
-    def _market(self, sequences: int, prompt_rows: int, context: float) -> Market:
-        base = sequences + prompt_rows
-        plain = self.costs.seconds(sequences, sequences, context)
-        most = min(self.step_rows, self.trials.most_rows) - base
-        most = min(most, self.tree_rows - sequences)
-        if not prompt_rows and self.trials.needs_plain_step(sequences, plain):
-            most = 0
-
+    def _market(self, sequences: int, context: float) -> Market:
         def seconds(guesses: int) -> float:
-            return self.costs.seconds(base + guesses, sequences, context)
+            return self.costs.seconds(sequences + guesses, sequences, context)
 
+        plain, most = seconds(0), 0
+        if not self.trials.needs_plain_step(sequences, plain):
+            most = min(self.step_rows, self.tree_rows, self.trials.most_rows) - sequences
         speed_up = max(1.0, self.recent_tokens / self.recent_time)
-        # A right guess saves a share of a later step, but none of the time that prompts take.
-        rate = speed_up * sequences / plain
-        return Market(seconds, most, rate, timed=not prompt_rows)
+        return Market(seconds, most, speed_up * sequences / plain)
 
     def _grow(
         self, roots: list[Candidate], market: Market, context: float
@@ -167,7 +160,7 @@ class Planner:
             count, profit = market.best(list(map(_REACH, nodes)))
             frontier = chosen = nodes[:count]
         rows = len(roots) + len(chosen)
-        if len(chosen) < market.most and market.timed and self.trials.is_untried(rows + 1):
+        if len(chosen) < market.most and self.trials.is_untried(rows + 1):
             chosen = nodes[: len(chosen) + 1]  # the next row may be cheaper than is thought
         if self.pacer:
             self.pacer.end_round(roots, nodes)
