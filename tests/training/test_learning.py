@@ -16,6 +16,13 @@ def test_training_raises_served_acceptance_well_above_chance(
     assert served(tiny_target, trained) > 1.5
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_run_on_a_gpu_learns_and_goes_on_on_a_cpu(served, run_training, tiny_target, tmp_path):
+    run_training(tmp_path, steps=150, device="cuda")
+    assert served(tiny_target, tmp_path) > 1.5
+    assert run_training(tmp_path, steps=151).steps == 151
+
+
 def test_a_warm_start_recovers_acceptance_on_a_fine_tune(
     served, run_training, target_copy, trained, tmp_path
 ):
