@@ -59,8 +59,8 @@ def run_training(tiny_target):
     """Trains with a recipe small enough for a test. `changes` go to the recipe."""
 
     def run(out, model=tiny_target, changes=None, watch=lambda progress: None, clock=None, **given):
-        given = {"threads": 1, "device": "cpu"} | given
-        options = TrainingOptions.check(model=str(model), out=out, **given)
+        given.setdefault("device", "cpu")
+        options = TrainingOptions.check(model=str(model), out=out, threads=1, **given)
         timing = {"clock": clock} if clock else {}
         return train(options, watch, replace(SMALL, **changes or {}), **timing)
 
